@@ -1,0 +1,1 @@
+"""The ports on Azure's SDKs, the Functions binding, and telemetry."""

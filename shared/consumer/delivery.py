@@ -1,0 +1,117 @@
+"""What a handler is told about its events, and the output that it can stage."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from shared.consumer.errors import BadEvent
+from shared.consumer.ports import Event, Outgoing
+
+TRACE_PROPERTIES = ("traceparent", "tracestate", "Diagnostic-Id")
+
+
+class Output:
+    """Events and blobs that are written once the handler has returned, and not if it raises."""
+
+    __slots__ = ("_blobs", "_events")
+
+    def __init__(self) -> None:
+        self._events: list[tuple[str, Outgoing]] = []
+        self._blobs: list[tuple[str, bytes]] = []
+
+    def emit(
+        self,
+        hub: str,
+        value: object,
+        *,
+        key: str | None = None,
+        properties: Mapping[str, str] | None = None,
+    ) -> None:
+        """Publish `value` to a hub: bytes as they are, anything else as JSON."""
+        body = value if isinstance(value, bytes) else msgspec.json.encode(value)
+        self._events.append((hub, Outgoing(body, key, dict(properties) if properties else None)))
+
+    def put(self, name: str, data: bytes) -> None:
+        """Write a blob in the app's container, replacing any of that name."""
+        self._blobs.append((name, data))
+
+
+class Delivery(Output):
+    """One attempt at one event."""
+
+    __slots__ = ("_event", "attempt", "idempotency_key", "partition")
+
+    def __init__(
+        self, event: Event, partition: str, attempt: int, idempotency_key: str | None
+    ) -> None:
+        super().__init__()
+        self._event = event
+        self.partition = partition
+        self.attempt = attempt
+        self.idempotency_key = idempotency_key
+
+    @property
+    def body(self) -> bytes:
+        return self._event.body
+
+    @property
+    def key(self) -> str | None:
+        return self._event.key
+
+    @property
+    def sequence_number(self) -> int:
+        return self._event.sequence_number
+
+    @property
+    def enqueued_time(self) -> datetime:
+        return datetime.fromtimestamp(self._event.enqueued_at, UTC)
+
+    @property
+    def properties(self) -> Mapping[str, Any]:
+        return self._event.properties or {}
+
+    @property
+    def system_properties(self) -> Mapping[str, Any]:
+        content_type = self._event.content_type
+        return (self._event.system_properties or {}) | (
+            {"content-type": content_type} if content_type else {}
+        )
+
+    @property
+    def trace_headers(self) -> dict[str, str]:
+        """The producer's trace context, safe to pass on as HTTP headers or as properties."""
+        found = {name: self.properties.get(name) for name in TRACE_PROPERTIES}
+        return {
+            name: value.strip()
+            for name, value in found.items()
+            if isinstance(value, str)
+            and len(value) <= 512
+            and value.isascii()
+            and value.isprintable()
+        }
+
+
+class Batch(Output):
+    """One attempt at several events of one partition. `events[i]` is where value `i` came from.
+
+    `covers` is the range of sequence numbers that this call settles. It is `None` when the values
+    are only a selection: after a failure, on a redrive, or for a handler that is not repeatable.
+    """
+
+    __slots__ = ("_rejected", "covers", "events", "hub_created_at", "partition")
+
+    def __init__(
+        self, events: Sequence[Event], partition: str, hub_created_at: float, covers: range | None
+    ) -> None:
+        super().__init__()
+        self.events = events
+        self.partition = partition
+        self.hub_created_at = hub_created_at
+        self.covers = covers
+        self._rejected: dict[int, BadEvent] = {}
+
+    def reject(self, index: int, reason: str) -> None:
+        """Declare value `index` bad. The others count as handled when the handler returns."""
+        self._rejected[range(len(self.events))[index]] = BadEvent(reason)

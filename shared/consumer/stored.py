@@ -1,0 +1,40 @@
+"""Versioned documents in the blob store."""
+
+from typing import TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from shared.consumer.errors import StoredDataError
+
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def load(name: str, data: bytes, kind: type[T], *, version: int) -> T:
+    """Decode the JSON blob `name`, whose `version` field may be at most the one given."""
+    try:
+        check_version(name, msgspec.json.decode(data, type=_Versioned).version, version)
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise damaged(name, error) from None
+
+
+def check_version(name: str, found: int, known: int) -> None:
+    if found > known:
+        raise StoredDataError(
+            f"the blob {name} has format version {found}, and this release reads up to {known}: "
+            "deploy the newer release"
+        )
+
+
+def damaged(name: str, cause: object) -> StoredDataError:
+    return StoredDataError(f"the blob {name} is damaged ({cause}): restore it from a backup")
+
+
+def path_part(text: str) -> str:
+    """Short text as one segment of a blob name."""
+    return quote(text, safe="").replace(".", "%2E")

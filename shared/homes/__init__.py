@@ -1,0 +1,1 @@
+"""The domain: readings, aggregates, alarms and the registry of homes."""

@@ -1,0 +1,1 @@
+"""The production code on a virtual clock: seeded faults, checkers and the benchmark."""

@@ -1,0 +1,57 @@
+"""An event loop on a virtual clock: waiting takes no time, and every run is the same."""
+
+import asyncio
+import selectors
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+EPOCH = 1_772_323_200.0
+"""Where the virtual wall clock starts: 2026-03-01T00:00:00Z."""
+
+
+class _Jump(selectors.SelectSelector):
+    """Moves the clock to the next timer instead of waiting for it."""
+
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None:
+            raise RuntimeError("every task waits for another, and no timer is set")
+        self.now += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._jump = _Jump()
+        super().__init__(self._jump)
+        self._clock_resolution = 1e-6  # Coarser than a float's error after months of jumps.
+
+    def time(self) -> float:
+        return self._jump.now
+
+    def wall_clock(self) -> float:
+        return EPOCH + self._jump.now
+
+    def run_in_executor(  # type: ignore[override]
+        self, executor: Any, func: Callable[..., T], *args: Any
+    ) -> "asyncio.Future[T]":
+        """Run at once, in this thread: another one would make the order of events vary."""
+        future: asyncio.Future[T] = self.create_future()
+        try:
+            future.set_result(func(*args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def virtual_now() -> float:
+    """The wall clock of the running virtual loop."""
+    return EPOCH + asyncio.get_running_loop().time()
+
+
+def run_virtually(main: Coroutine[Any, Any, T]) -> T:
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        return runner.run(main)
