@@ -1,0 +1,232 @@
+"""What a reading is, and how a body becomes readings.
+
+`decode_readings` is the one function to change for devices that send something else.
+"""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from math import floor
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from shared.consumer import BadEvent, Event
+from shared.consumer.decoding import parse_json
+
+MAX_ID_CHARACTERS = 128
+MAX_READINGS_PER_BODY = 10_000
+MAX_MAGNITUDE = 1e15
+MAX_AHEAD_SECONDS = 300
+
+KNOWN_SENSOR_TYPES = (
+    "motion",
+    "door",
+    "window",
+    "glass_break",
+    "smoke",
+    "leak",
+    "carbon_monoxide",
+    "temperature",
+)
+
+READING_AVRO_SCHEMA: dict[str, Any] = {
+    "type": "record",
+    "name": "Reading",
+    "namespace": "homewatch",
+    "fields": [
+        {"name": "home_id", "type": "string", "aliases": ["homeId", "HomeId"]},
+        {"name": "sensor_id", "type": "string", "aliases": ["sensorId", "SensorId"]},
+        {"name": "sensor_type", "type": "string", "aliases": ["sensorType", "SensorType"]},
+        {"name": "timestamp", "type": ["string", "long", "double"], "aliases": ["Timestamp"]},
+        {"name": "value", "type": ["double", "string", "boolean"], "aliases": ["Value"]},
+    ],
+}
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_NAIVE_EPOCH = _EPOCH.replace(tzinfo=None)
+_EARLIEST_US = -62_135_596_800_000_000  # The year 1: no earlier time can be written as ISO 8601.
+_MILLISECONDS_FROM = 1e11
+_NUMBER = re.compile(r"[+-]?(\d++\.?\d*+|\.\d++)([eE][+-]?\d{1,3})?", re.ASCII)
+_DATE_THEN_TIME = re.compile(r"(\d{4}-\d\d-\d\d|\d{8})[Tt ]\d\d(?!(:?\d\d)?[.,])", re.ASCII)
+_WORDS = dict.fromkeys(("on", "open", "opened", "true", "detected"), 1.0) | dict.fromkeys(
+    ("off", "close", "closed", "false", "clear"), 0.0
+)
+
+
+class Reading(Struct, frozen=True, gc=False):
+    """Two readings are the same reading exactly when they are equal."""
+
+    home_id: str
+    sensor_id: str
+    sensor_type: str
+    time_us: int
+    """Microseconds since the epoch."""
+    value: float
+
+
+_Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARACTERS)]
+
+
+class _Usual(Struct, gc=False, forbid_unknown_fields=True):
+    """The usual body. It skips no field, so it needs none of the checks in `parse_json`."""
+
+    home_id: _Id
+    sensor_id: _Id
+    sensor_type: _Id
+    timestamp: str | int | float
+    value: str | bool | float
+
+
+class _Spelt(Struct, gc=False):
+    """Any object, with each name in every spelling."""
+
+    home_id: Any = None
+    homeId: Any = None
+    HomeId: Any = None
+    sensor_id: Any = None
+    sensorId: Any = None
+    SensorId: Any = None
+    sensor_type: Any = None
+    sensorType: Any = None
+    SensorType: Any = None
+    timestamp: Any = None
+    Timestamp: Any = None
+    value: Any = None
+    Value: Any = None
+
+
+_decode_usual = msgspec.json.Decoder(_Usual).decode
+_decode_item = msgspec.json.Decoder(_Spelt).decode
+_BODY = msgspec.json.Decoder(_Spelt | list[Raw])
+
+
+def decode_readings(event: Event) -> Sequence[Reading]:
+    """The readings in a body. A partly bad array raises `BadEvent`, keeping its good readings."""
+    try:
+        usual = _decode_usual(event.body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return _decode_any(event)
+    time_us = _time_us(usual.timestamp, event.enqueued_at)
+    kind = usual.sensor_type.lower()
+    return (Reading(usual.home_id, usual.sensor_id, kind, time_us, _value(usual.value)),)
+
+
+def to_datetime(time_us: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=time_us)
+
+
+def _decode_any(event: Event) -> Sequence[Reading]:
+    body = parse_json(event.body.removeprefix(b"\xef\xbb\xbf"), _BODY)
+    if isinstance(body, _Spelt):
+        return (_reading(body, event.enqueued_at),)
+    if not 0 < len(body) <= MAX_READINGS_PER_BODY:
+        raise BadEvent(
+            f"the array has {len(body):,} items: send from 1 to {MAX_READINGS_PER_BODY:,} readings"
+        )
+    good: list[Reading] = []
+    first_fault = ""
+    for number, item in enumerate(body, 1):
+        try:
+            good.append(_reading(_decode_item(item), event.enqueued_at))
+        except (BadEvent, msgspec.DecodeError) as error:
+            first_fault = first_fault or f"item {number}: {error}"
+    if first_fault:
+        bad = len(body) - len(good)
+        raise BadEvent(f"the array has {bad} bad of {len(body)} items; {first_fault}", keep=good)
+    return good
+
+
+def _reading(item: _Spelt, enqueued_at: float) -> Reading:
+    return Reading(
+        _id("home_id", item.home_id, item.homeId, item.HomeId),
+        _id("sensor_id", item.sensor_id, item.sensorId, item.SensorId),
+        _id("sensor_type", item.sensor_type, item.sensorType, item.SensorType).lower(),
+        _time_us(_given("timestamp", item.timestamp, item.Timestamp), enqueued_at),
+        _value(_given("value", item.value, item.Value)),
+    )
+
+
+def _given(name: str, *spellings: object) -> object:
+    for found in spellings:
+        if found is not None:
+            return found
+    raise BadEvent(f"{name} is missing")
+
+
+def _id(name: str, *spellings: object) -> str:
+    text = _given(name, *spellings)
+    if not isinstance(text, str):
+        raise BadEvent(f"{name} is {_shown(text)}: it must be text")
+    if not 0 < len(text) <= MAX_ID_CHARACTERS:
+        raise BadEvent(
+            f"{name} has {len(text):,} characters: it must have from 1 to {MAX_ID_CHARACTERS}"
+        )
+    return text
+
+
+def _time_us(given: Any, enqueued_at: float) -> int:
+    try:
+        # To whole seconds the usual form has its separators three apart; any other is checked.
+        usual = type(given) is str and given[4:17:3] in ("--T::", "-- ::")
+        moment = datetime.fromisoformat(given) if usual else None
+    except ValueError:
+        moment = None
+    time_us = _unusual_time_us(given) if moment is None else _since_epoch_us(moment)
+    if time_us > (enqueued_at + MAX_AHEAD_SECONDS) * 1e6:
+        raise BadEvent(
+            f"timestamp {_shown(given)} is more than {MAX_AHEAD_SECONDS // 60} minutes after the "
+            "event was enqueued: check the device's clock and time zone"
+        )
+    if time_us < _EARLIEST_US:
+        raise BadEvent(f"timestamp {_shown(given)} is before the year 1")
+    return time_us
+
+
+def _since_epoch_us(moment: datetime) -> int:
+    since = moment - (_EPOCH if moment.tzinfo else _NAIVE_EPOCH)
+    return (since.days * 86_400 + since.seconds) * 1_000_000 + since.microseconds
+
+
+def _unusual_time_us(given: object) -> int:
+    if type(given) is int:
+        return given * (1_000 if given >= _MILLISECONDS_FROM else 1_000_000)
+    text = str(given).strip().upper() if isinstance(given, str | float) else ""
+    if len(text) == 8 and text.isdigit():
+        text = ""  # A date alone, as 20260301.
+    if len(text) <= 64 and _NUMBER.fullmatch(text):
+        number = Decimal(text)
+        return floor(number * (1_000 if number >= int(_MILLISECONDS_FROM) else 1_000_000))
+    if _DATE_THEN_TIME.match(text):
+        try:
+            return _since_epoch_us(datetime.fromisoformat(text))
+        except ValueError:
+            pass
+    raise BadEvent(
+        f"timestamp {_shown(given)} is not a date with a time: "
+        "use ISO 8601, as 2026-03-01T10:15:30Z, or epoch seconds or milliseconds"
+    )
+
+
+def _value(given: Any) -> float:
+    if type(given) is str:
+        if given in _WORDS:
+            return _WORDS[given]
+        text = given.strip().lower()
+        number = float(text) if _NUMBER.fullmatch(text) else _WORDS.get(text)
+    else:
+        number = given
+    if not isinstance(number, float | int):
+        raise BadEvent(
+            f"value {_shown(given)} is not a number, a boolean or one of: {', '.join(_WORDS)}"
+        )
+    if not -MAX_MAGNITUDE <= number <= MAX_MAGNITUDE:
+        raise BadEvent(f"value is beyond the limit of {MAX_MAGNITUDE:g} either side of 0")
+    return number + 0.0  # The sum is a float, and never -0.
+
+
+def _shown(given: object) -> str:
+    text = ascii(given)
+    return text if len(text) <= 60 else f"{text[:57]}..."
