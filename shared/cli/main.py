@@ -1,0 +1,137 @@
+"""Finds the commands, and turns each failure that a user can cause into one line.
+
+A command is a module of this package that has `command` (a function) or `group` (a `typer.Typer`).
+Only the module that is asked for is imported; `--help` imports them all.
+"""
+
+import importlib
+import io
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shared.cli.common import LogFormatter, report_error
+from shared.consumer.errors import StoredDataError, Unavailable, describe
+from shared.settings import SettingError
+
+# The order in `--help`. A command that is not named here comes last.
+_PANELS = {
+    "Try it": ("demo", "send", "run", "show", "export", "tail"),
+    "Operate": ("status", "dlq", "pause", "resume", "rewind", "give_up", "homes", "schema"),
+    "Verify and deploy": ("simulate", "bench", "cost", "check", "worker"),
+}
+_PANEL_OF = {name: panel for panel, names in _PANELS.items() for name in names}
+_EXIT_CLOSED_PIPE = 141
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command, then exit the process."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    _set_up_output()
+    try:
+        try:
+            _build(arguments[0] if arguments else "")(arguments, prog_name="homewatch")
+        finally:
+            sys.stdout.flush()
+    except Exception as error:
+        cause: Exception = error
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, BrokenPipeError):
+            # Otherwise the interpreter flushes once more as it exits, and complains.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(_EXIT_CLOSED_PIPE)
+        if isinstance(cause, typer.Exit):
+            sys.exit(cause.exit_code)
+        if (message := _message(cause)) is None:
+            raise
+        report_error(message)
+        sys.exit(1)
+
+
+def _message(error: Exception) -> str | None:
+    if isinstance(error, SettingError | StoredDataError):
+        return str(error)
+    if isinstance(error, Unavailable):
+        return describe(error)
+    if isinstance(error, OSError):
+        cause = error.strerror or describe(error)
+        return f"{error.filename}: {cause}" if error.filename else cause
+    return None
+
+
+def _build(wanted: str) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    found = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    names = [name for name in _PANEL_OF if name in found]
+    names += [name for name in found if name not in _PANEL_OF and not name.startswith("_")]
+    if not (wanted.replace("-", "_") in names and _register(app, wanted.replace("-", "_"))):
+        for name in names:
+            _register(app, name)
+    return app
+
+
+def _register(app: typer.Typer, module_name: str) -> bool:
+    module = importlib.import_module(f"{__package__}.{module_name}")
+    name, panel = module_name.replace("_", "-"), _PANEL_OF.get(module_name)
+    if hasattr(module, "command"):
+        app.command(name, rich_help_panel=panel)(module.command)
+    elif hasattr(module, "group"):
+        app.add_typer(module.group, name=name, rich_help_panel=panel, no_args_is_help=True)
+    else:
+        return False
+    return True
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"homewatch {metadata.version('homewatch')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """An Azure Functions app that consumes Event Hubs and loses no event.
+
+    Start with `homewatch demo`.
+    """
+
+
+class _StderrHandler(logging.Handler):
+    """Looks stderr up for each record, since a live display replaces it while it runs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr)
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+def _set_up_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    root = logging.getLogger()
+    if not any(isinstance(handler, _StderrHandler) for handler in root.handlers):
+        handler = _StderrHandler()
+        handler.setFormatter(LogFormatter())
+        root.addHandler(handler)
+    # The SDKs warn of each reconnection. What fails for good reaches the user as an error.
+    logging.getLogger("azure").setLevel(logging.CRITICAL)
