@@ -1,0 +1,170 @@
+"""A faster decoder for Event Hubs batches, in the place of the library's.
+
+The library tries a dozen date formats on each event. This one decodes the batch's metadata in one
+call, and leaves dates for whoever asks. Any payload that is not the usual goes to the library.
+"""
+
+import logging
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import azure.functions
+import msgspec
+from azure.functions.eventhub import EventHubTriggerConverter
+from azure.functions.meta import Datum
+from msgspec import Struct, field
+
+OLDEST_AND_NEWEST_KNOWN = {1: (24, 26), 2: (0, 4)}
+"""For each major version of `azure-functions`, the minor ones whose decoder this one matches."""
+
+_USUAL_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z?", re.ASCII)
+
+log = logging.getLogger(__name__)
+
+
+class Batch:
+    """What the events of one call share, parsed at most once."""
+
+    def __init__(self, metadata: Mapping[str, Datum], size: int, has_annotations: bool) -> None:
+        self.size = size
+        self.has_annotations = has_annotations
+        self._metadata = metadata
+        self._values: dict[str, Any] = {}
+
+    def value(self, name: str) -> Any:
+        if name not in self._values and (datum := self._metadata.get(name)):
+            is_json = datum.type == "json"
+            self._values[name] = msgspec.json.decode(datum.value) if is_json else datum.python_value
+        return self._values.get(name)
+
+    def has_properties(self) -> bool:
+        datum = self._metadata.get("PropertiesArray")
+        return datum is not None and datum.value != f"[{','.join(['{}'] * self.size)}]"
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        return {name: datum.python_value for name, datum in self._metadata.items()}
+
+
+class FastEvent(Struct, gc=False, eq=False):
+    """An `EventHubEvent`, decoded straight from its entry in `SystemPropertiesArray`."""
+
+    sequence_number: int = field(name="SequenceNumber")
+    time_text: str = field(name="EnqueuedTimeUtc")
+    partition_key: str | None = field(name="PartitionKey", default=None)
+    raw_offset: int | str | None = field(name="Offset", default=None)
+    content_type: str | None = field(name="content-type", default=None)
+    # Set after decoding. Their odd names keep a sender's annotations out of them.
+    body: Any = field(name="<body>", default=None)
+    batch: Any = field(name="<batch>", default=None)
+    index: Any = field(name="<index>", default=None)
+
+    def get_body(self) -> bytes:
+        body: bytes = self.body
+        return body
+
+    @property
+    def enqueued_time(self) -> datetime | None:
+        if _USUAL_TIME.fullmatch(self.time_text):
+            return datetime.fromisoformat(self.time_text)
+        return EventHubTriggerConverter._parse_datetime(self.time_text)
+
+    @property
+    def offset(self) -> int | str | None:
+        """Text only if it is not a number, where the library would fail the whole batch."""
+        try:
+            return None if self.raw_offset is None else int(self.raw_offset)
+        except ValueError:
+            return self.raw_offset
+
+    @property
+    def iothub_metadata(self) -> dict[str, str]:
+        if not self.batch.has_annotations:
+            return {}
+        system = self.batch.value("SystemPropertiesArray")[self.index]
+        return EventHubTriggerConverter._extract_iothub_from_dict(system)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        metadata: Mapping[str, Any] = self.batch.metadata
+        return metadata
+
+    def __repr__(self) -> str:
+        return (
+            f"<azure.EventHubEvent partition_key={self.partition_key} "
+            f"sequence_number={self.sequence_number} enqueued_time={self.enqueued_time}>"
+        )
+
+
+class _PlainEvent(FastEvent, forbid_unknown_fields=True, gc=False):
+    """One with only what the broker adds to every event. Most batches need no second parse."""
+
+    _offset_string: Any = field(name="OffsetString", default=None)
+    _sequence_number: Any = field(name="x-opt-sequence-number", default=None)
+    _epoch: Any = field(name="x-opt-sequence-number-epoch", default=None)
+    _offset: Any = field(name="x-opt-offset", default=None)
+    _enqueued_time: Any = field(name="x-opt-enqueued-time", default=None)
+    _partition_key: Any = field(name="x-opt-partition-key", default=None)
+
+
+azure.functions.EventHubEvent.register(FastEvent)
+
+_decode_plain = msgspec.json.Decoder(list[_PlainEvent]).decode
+_decode_annotated = msgspec.json.Decoder(list[FastEvent]).decode
+
+
+class FastConverter(EventHubTriggerConverter, binding=None, trigger=True):
+    @classmethod
+    def decode(cls, data: Datum, *, trigger_metadata: Mapping[str, Datum]) -> Any:
+        system = trigger_metadata.get("SystemPropertiesArray")
+        if (
+            system
+            and data.type == "collection_bytes"
+            and "SystemProperties" not in trigger_metadata
+        ):
+            events, has_annotations = _decode(system.value)
+            if events and len(events) == len(data.value.bytes):
+                batch = Batch(trigger_metadata, len(events), has_annotations)
+                for index, body in enumerate(data.value.bytes):
+                    event = events[index]
+                    event.body, event.batch, event.index = body, batch, index
+                return events
+        return super().decode(data, trigger_metadata=trigger_metadata)
+
+
+def _decode(text: str) -> tuple[list[Any], bool]:
+    for decode, has_annotations in ((_decode_plain, False), (_decode_annotated, True)):
+        try:
+            return decode(text), has_annotations
+        except (msgspec.DecodeError, UnicodeError):
+            continue
+    return [], False
+
+
+def install() -> bool:
+    """Have the worker use this decoder, if the library is of a known version. Says if it is."""
+    version = azure.functions.__version__
+    found = re.match(r"(\d+)\.(\d+)\.", version)
+    major, minor = map(int, found.groups()) if found else (0, 0)
+    oldest, newest = OLDEST_AND_NEWEST_KNOWN.get(major, (1, 0))
+    if not oldest <= minor <= newest:
+        log.warning(
+            "The fast binding does not know azure-functions %s, so the library's slower one is "
+            "in use. Set HOMEWATCH_FAST_BINDING=false to silence this.",
+            version,
+        )
+        return False
+    _registry()["eventHubTrigger"] = FastConverter
+    return True
+
+
+def uninstall() -> None:
+    """Put the library's decoder back."""
+    _registry()["eventHubTrigger"] = EventHubTriggerConverter
+
+
+def _registry() -> dict[str, type]:
+    return type(EventHubTriggerConverter)._bindings
