@@ -1,0 +1,127 @@
+"""A webhook over HTTP. Its URL is a secret: no error, error chain or log line holds any of it."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from functools import cached_property
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from shared.consumer.errors import Unavailable, raise_for_status
+
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse, PoolManager
+
+_THREAD_NAME = "homewatch-webhook"
+_MAX_CALLS_AT_ONCE = 256
+_MAX_DRAINED_BYTES = 65_536
+_MAX_RETRY_AFTER_SECONDS = 3_600.0  # One odd answer must not silence the alarms for days.
+
+
+class HttpWebhook:
+    """The `Webhook` port. It has threads of its own, so a slow server holds up nothing else."""
+
+    def __init__(self, url: str, *, name: str, timeout_seconds: float) -> None:
+        self._url = url
+        self._name = name
+        self._timeout_seconds = timeout_seconds
+        self._threads = ThreadPoolExecutor(_MAX_CALLS_AT_ONCE, _THREAD_NAME)
+
+    async def post(self, body: bytes, headers: Mapping[str, str]) -> None:
+        call = self._threads.submit(self._post, self._pool, body, headers)
+        try:
+            # The socket's timeouts are for each read, and a server may answer a byte at a time.
+            async with asyncio.timeout(self._timeout_seconds):
+                failure = await asyncio.wrap_future(call)
+        except TimeoutError:
+            failure = self._timed_out()
+        if failure:
+            raise failure
+
+    async def close(self) -> None:
+        """Close idle connections. The next call opens new ones."""
+        if pool := self.__dict__.pop("_pool", None):
+            pool.clear()
+
+    @cached_property
+    def _pool(self) -> "PoolManager":
+        import urllib3
+
+        for module in ("connection", "connectionpool", "poolmanager", "response", "util.retry"):
+            logging.getLogger(f"urllib3.{module}").addFilter(_is_from_another_thread)
+        # Connecting gives up first, so that a dead host counts as an outage.
+        timeout = urllib3.Timeout(connect=self._timeout_seconds / 2, read=self._timeout_seconds)
+        return urllib3.PoolManager(maxsize=_MAX_CALLS_AT_ONCE, retries=False, timeout=timeout)
+
+    def _post(
+        self, pool: "PoolManager", body: bytes, headers: Mapping[str, str]
+    ) -> Exception | None:
+        """Failures are returned: raised here, they would chain urllib3's, which name the URL."""
+        from urllib3 import exceptions
+
+        try:
+            answer = pool.urlopen(
+                "POST",
+                self._url,
+                body=body,
+                headers={"Content-Type": "application/json", **self._login(), **headers},
+                redirect=False,
+                preload_content=False,
+                decode_content=False,
+            )
+        except (
+            exceptions.ConnectTimeoutError,  # Also a refused connection and an unknown host.
+            exceptions.SSLError,
+            exceptions.LocationValueError,
+        ) as error:
+            return Unavailable(f"no connection to {self._name} ({type(error).__name__})")
+        except exceptions.TimeoutError:
+            return self._timed_out()
+        except Exception as error:
+            return RuntimeError(f"the call to {self._name} broke off ({type(error).__name__})")
+        wait = _retry_after_seconds(answer.headers.get("Retry-After", ""))
+        self._threads.submit(_discard, answer)  # The status decides, however slow the body is.
+        try:
+            raise_for_status(answer.status, source=self._name, retry_after_seconds=wait)
+        except Exception as failure:
+            return failure
+        return None
+
+    def _login(self) -> dict[str, str]:
+        from urllib3.util import make_headers, parse_url
+
+        login = parse_url(self._url).auth
+        return make_headers(basic_auth=unquote(login), basic_auth_encoding="utf-8") if login else {}
+
+    def _timed_out(self) -> TimeoutError:
+        return TimeoutError(f"{self._name} gave no answer in {self._timeout_seconds:g} s")
+
+
+def _discard(answer: "BaseHTTPResponse") -> None:
+    """Read a short body, so that the connection can serve again; hang up on any other."""
+    with suppress(Exception):
+        answer.read(_MAX_DRAINED_BYTES)
+    answer.close()
+    answer.release_conn()
+
+
+def _retry_after_seconds(header: str) -> float | None:
+    try:
+        if header.strip().isdecimal():
+            seconds = float(header)
+        else:
+            moment = parsedate_to_datetime(header)
+            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None
+    return min(max(seconds, 0.0), _MAX_RETRY_AFTER_SECONDS)
+
+
+def _is_from_another_thread(_record: logging.LogRecord) -> bool:
+    return not threading.current_thread().name.startswith(_THREAD_NAME)

@@ -1,0 +1,118 @@
+"""One SQLite file of the data folder, shared by tasks, threads and processes."""
+
+import asyncio
+import sqlite3
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
+
+from shared.consumer.errors import StoredDataError, Unavailable
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+_BUSY_SECONDS = 30.0
+
+
+class Database:
+    """Runs each piece of work as one transaction, off the event loop."""
+
+    def __init__(
+        self,
+        path: Path,
+        schema: Sequence[str],
+        *,
+        flush_each_commit: bool,
+        populate: Callable[[sqlite3.Connection], None] | None = None,
+    ) -> None:
+        self._path = path
+        self._schema = schema
+        self._synchronous = "FULL" if flush_each_commit else "NORMAL"
+        self._populate = populate
+        self._lock = threading.Lock()
+        self._open: tuple[sqlite3.Connection, Callable[[], object]] | None = None
+
+    async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await asyncio.to_thread(self._run, "BEGIN", work)
+
+    async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await asyncio.to_thread(self._run, "BEGIN IMMEDIATE", work)
+
+    async def close(self) -> None:
+        """Let go of the file, which Windows needs before a delete. The next use opens it again."""
+        await asyncio.to_thread(self._close)
+
+    def _close(self) -> None:
+        with self._lock:
+            if self._open:
+                self._open[1]()
+                self._open = None
+
+    def _run(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            with self._lock, self._connection() as db:
+                db.execute(begin)
+                return work(db)
+        except (sqlite3.OperationalError, OSError) as error:
+            raise Unavailable(f"cannot use {self._path}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            if type(error) is not sqlite3.DatabaseError:  # Its subclasses mean a fault of ours.
+                raise
+            raise StoredDataError(
+                f"{self._path} is damaged ({error}): restore it from a backup"
+            ) from None
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._open is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            db = sqlite3.connect(
+                self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            try:
+                # SQLite does not wait for a rival while a new file changes its journal mode.
+                Retrying(
+                    retry=retry_if_exception(_is_busy),
+                    wait=wait_random(0, 0.05),
+                    stop=stop_after_delay(_BUSY_SECONDS),
+                    reraise=True,
+                )(self._prepare, db)
+            except BaseException:
+                db.close()
+                raise
+            closer = weakref.finalize(self, db.close)
+            closer.atexit = False  # A thread may still be using it then.
+            self._open = db, closer
+        return self._open[0]
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        is_new = self._version(db) == 0
+        db.execute(f"PRAGMA synchronous = {self._synchronous}")
+        db.execute("PRAGMA journal_size_limit = 16000000")
+        if not is_new:
+            return
+        db.execute("PRAGMA journal_mode = WAL")
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            if self._version(db) == 0:
+                for statement in self._schema:
+                    db.execute(statement)
+                if self._populate:
+                    self._populate(db)
+                db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def _version(self, db: sqlite3.Connection) -> int:
+        version: int = db.execute("PRAGMA user_version").fetchone()[0]
+        if version > FORMAT_VERSION:
+            raise StoredDataError(
+                f"{self._path} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}: install the newer release"
+            )
+        return version
+
+
+def _is_busy(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
