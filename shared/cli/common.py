@@ -39,6 +39,10 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 _PIPE_COLUMNS = 200
 
 
+class InputError(Exception):
+    """A file cannot be read as it is. The message says where, and what settles it."""
+
+
 def printable(value: object) -> str:
     """A value as one line that cannot steer a terminal."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(value))

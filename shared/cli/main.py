@@ -17,7 +17,7 @@ from typing import Annotated
 
 import typer
 
-from shared.cli.common import LogFormatter, report_error
+from shared.cli.common import InputError, LogFormatter, report_error
 from shared.consumer.errors import StoredDataError, Unavailable, describe
 from shared.settings import SettingError
 
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _message(error: Exception) -> str | None:
-    if isinstance(error, SettingError | StoredDataError):
+    if isinstance(error, InputError | SettingError | StoredDataError):
         return str(error)
     if isinstance(error, Unavailable):
         return describe(error)
