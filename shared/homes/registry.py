@@ -1,0 +1,72 @@
+"""The directory of homes: a table of the compacted hub `homes`, and the way to write to it."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from shared.consumer.ports import BlobStore, Clock, Hub, Outgoing
+from shared.consumer.table import Table
+from shared.consumer.table_storage import LoopLock
+from shared.homes.home import Home
+from shared.homes.home_record import HomeRecord, decode_home, parse_id, parse_record
+
+__all__ = ["Directory", "Home"]
+
+
+class Directory(Table[Home]):
+    """Homes by id. `Table` has the ways to read them, and the consumer that keeps them."""
+
+    def __init__(
+        self,
+        store: BlobStore,
+        hub: Hub,
+        *,
+        clock: Clock,
+        tombstone_retention_seconds: float = 86_400.0,
+        catchup_group: Callable[[], str] | None = None,
+    ) -> None:
+        super().__init__(
+            "registry",
+            store,
+            hub,
+            hub_name="homes",
+            model=Home,
+            decode=decode_home,
+            clock=clock,
+            tombstone_retention_seconds=tombstone_retention_seconds,
+            catchup_group=catchup_group,
+        )
+        self._put_lock = LoopLock()
+
+    async def put(self, homes: Iterable[Mapping[str, Any] | HomeRecord]) -> dict[str, Home | None]:
+        """Publish homes, given as their JSON objects, and return each as it now is.
+
+        Each replaces the home of its id, and takes over its mode changes and `registered_at`. If
+        any is not valid, `BadEvent` is raised and none is sent.
+        """
+        records = [home if isinstance(home, HomeRecord) else parse_record(home) for home in homes]
+        async with self._put_lock():
+            known = await self.latest({record.home_id for record in records})
+            # Enqueued times have no more than milliseconds, and must not fall before this.
+            now = math.floor(self._clock() * 1_000) / 1_000
+            written: dict[str, Home | None] = {}
+            for record in records:
+                previous = written.get(record.home_id, known.get(record.home_id))
+                written[record.home_id] = record.after(previous, now)
+            await self._hub.send([e for item in written.items() for e in _events(*item)])
+        return written
+
+    async def delete(self, home_id: str) -> None:
+        """Delete a home, if there is one. That ends its links."""
+        await self._hub.send(_events(parse_id(home_id, "home_id"), None))
+
+
+def _events(home_id: str, home: Home | None) -> list[Outgoing]:
+    if home:
+        return [Outgoing(msgspec.json.encode(home.to_document()), home_id)]
+    # The record deletes the home whatever the service makes of an event with no body. The
+    # tombstone lets compaction forget the id.
+    record = msgspec.json.encode({"home_id": home_id, "deleted": True})
+    return [Outgoing(record, home_id), Outgoing(None, home_id)]
