@@ -1,0 +1,249 @@
+"""`homewatch send`."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import tzinfo
+from pathlib import Path
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo, available_timezones
+
+import msgspec
+import typer
+from typer import Option
+
+from shared.cli import common
+from shared.cli.common import JsonOption, counted, err, fail
+from shared.cli.files import MAX_LINE_BYTES, EncodingOption, Format, Input, open_input
+from shared.cli.sources import CsvOptions, Numbered, read_events
+from shared.cli.spellings import Dates, DecimalMark, RepeatedHour
+from shared.consumer.errors import EventTooLarge, Unavailable, describe
+from shared.consumer.partitioning import partition_index
+from shared.consumer.ports import Hub, Outgoing
+
+MAX_KEY_CHARACTERS = 128
+
+_HOME_ID = ("home_id", "homeId", "HomeId")
+_DEVICE_ID = "iothub-connection-device-id"
+# A failed send may have sent a part, so an event that some tier might refuse goes alone.
+_ALONE_FROM_BYTES = 128 * 1024
+_MAX_WARNINGS = 20
+_UNITS = {Format.JSON: "item", Format.CAPTURE: "record"}
+_EVENTS, _CSV = "Each event", "Reading CSV"
+
+
+def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
+
+
+def command(
+    file: Annotated[Path, typer.Argument(help="The file, or - for stdin.", allow_dash=True)],
+    hub: Annotated[str, Option(metavar="NAME", help="The hub to send to.")] = "telemetry",
+    partition: Annotated[
+        str | None, Option(metavar="N", help="Send to this partition, with no key.")
+    ] = None,
+    format: Annotated[Format | None, Option(help="By default, told from the file.")] = None,
+    encoding: EncodingOption = None,
+    key_field: Annotated[
+        str | None, _option(_EVENTS, "FIELD", "The field that is the key, in place of the home id.")
+    ] = None,
+    device_id_field: Annotated[
+        str | None, _option(_EVENTS, "FIELD", "Send as IoT Hub does, with this as the device id.")
+    ] = None,
+    properties: Annotated[
+        list[str] | None, _option(_EVENTS, "NAME=TEXT", "An application property.", "--property")
+    ] = None,
+    content_type: Annotated[str | None, _option(_EVENTS, "TYPE", "The content type.")] = None,
+    timezone: Annotated[
+        str | None, _option(_CSV, "ZONE", "The zone of times that have none, if it is not UTC.")
+    ] = None,
+    dates: Annotated[
+        Dates | None, _option(_CSV, None, "How to read 01/02/2026, or 46082.5.")
+    ] = None,
+    decimal: Annotated[DecimalMark | None, _option(_CSV, None, "How to read 1,234.")] = None,
+    repeated_hour: Annotated[
+        RepeatedHour | None, _option(_CSV, None, "Which is meant, when the clocks go back.")
+    ] = None,
+    column: Annotated[
+        list[str] | None, _option(_CSV, "NAME=HEADING", "Which column is which, as home_id=House.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Send a file of events to a hub: JSON Lines, CSV, a JSON array or a Capture .avro file.
+
+    Each line of JSON Lines is one event, byte for byte, bad ones too.
+    """
+    if key_field and (device_id_field or partition is not None):
+        fail(
+            "--key-field cannot go with --device-id-field or --partition: they send no key", code=2
+        )
+    options = CsvOptions(_zone(timezone), dates, decimal, repeated_hour, _pairs("--column", column))
+    envelope = _Envelope(
+        partition, key_field, device_id_field, _pairs("--property", properties), content_type
+    )
+    with open_input(file, format=format, encoding=encoding) as source:
+        loaded = common.open_app()
+        name, target = common.find_hub(loaded, hub)
+        sender = _Sender(source, target, envelope)
+        chunks = read_events(source, options, readings=name == "telemetry", warn=sender.warn)
+        common.run(sender.send(chunks), closing=loaded)
+    if as_json:
+        common.print_json({"hub": name, "sent": sender.sent, "too_large": sender.too_large})
+    else:
+        common.out.print(f"Sent {counted(sender.sent, 'event')} to {name}.")
+    if sender.too_large:
+        fail(f"{counted(sender.too_large, 'event')} could not be sent, being too large")
+
+
+def _zone(name: str | None) -> tzinfo | None:
+    if name is None:
+        return None
+    known = {zone.lower(): zone for zone in available_timezones()}
+    if name.lower() not in known:
+        fail(f"{name!r} is not a time zone: use a name such as Europe/Berlin", code=2)
+    return ZoneInfo(known[name.lower()])
+
+
+def _pairs(option: str, given: list[str] | None) -> dict[str, str]:
+    for text in given or ():
+        if text.find("=") < 1:
+            fail(f"{option} takes NAME=VALUE, not {text!r}", code=2)
+    return {name: value for name, _, value in (text.partition("=") for text in given or ())}
+
+
+def _field_reader(names: Sequence[str]) -> Callable[[bytes], str | None]:
+    """Gives the first of the named fields of a body, or of its first item, if it can be a key."""
+    fields = {f"field_{index}": name for index, name in enumerate(names)}
+    kind = msgspec.defstruct("Key", [(f, Any, None) for f in fields], rename=fields, gc=False)
+    decode, values = msgspec.json.Decoder(kind).decode, msgspec.structs.astuple
+
+    def read(body: bytes) -> str | None:
+        try:
+            found: Sequence[Any] = values(decode(body))
+        except (ValueError, RecursionError):
+            found = _fields_of_unusual(body, names)
+        for value in found:
+            if type(value) is str or type(value) is int:
+                return key if 0 < len(key := str(value)) <= MAX_KEY_CHARACTERS else None
+        return None
+
+    return read
+
+
+def _fields_of_unusual(body: bytes, names: Sequence[str]) -> list[Any]:
+    """The standard parser also takes NaN, so such a reading keeps its place among its home's."""
+    try:
+        parsed = json.loads(body.decode())
+        items = parsed if isinstance(parsed, list) else [parsed]
+        found = [item.get(name) for item in items if isinstance(item, dict) for name in names]
+        return [value for value in found if str(value).encode()]  # Half a surrogate pair raises.
+    except (ValueError, RecursionError):
+        return []
+
+
+@dataclass(frozen=True)
+class _Envelope:
+    partition: str | None
+    key_field: str | None
+    device_id_field: str | None
+    properties: dict[str, str]
+    content_type: str | None
+
+
+class _Sender:
+    def __init__(self, source: Input, hub: Hub, envelope: _Envelope) -> None:
+        self._source, self._hub, self._envelope = source, hub, envelope
+        self._unit = _UNITS.get(source.format, "line")
+        field = envelope.device_id_field or envelope.key_field
+        self._read_field = _field_reader([field] if field else _HOME_ID)
+        self._partitions: Sequence[str] = ()
+        self.sent = self.too_large = self._warnings = self._lacking_field = 0
+
+    def warn(self, message: str) -> None:
+        self._warnings += 1
+        if self._warnings <= _MAX_WARNINGS:
+            err.print(common.printable(f"{self._source.name}: {message}"), style="yellow")
+
+    async def send(self, chunks: Iterator[list[Numbered]]) -> None:
+        self._partitions = (await self._hub.info()).partitions
+        if self._envelope.partition not in (None, *self._partitions):
+            span = f"{self._partitions[0]} to {self._partitions[-1]}"
+            fail(f"the hub has no partition {self._envelope.partition!r}, only {span}", code=2)
+        with common.progress() as bar:
+            task = bar.add_task("Sending", total=self._source.size_bytes, note="reading the file")
+            for chunk in chunks:
+                await self._send_chunk(chunk)
+                done = self._source.stream.tell() if self._source.size_bytes else 0
+                bar.update(task, completed=done, note=counted(self.sent, "event"))
+        if self._warnings > _MAX_WARNINGS:
+            err.print(f"... and {self._warnings - _MAX_WARNINGS:,} more like those")
+        field = self._envelope.device_id_field or self._envelope.key_field
+        if field and self._lacking_field:
+            err.print(f"{counted(self._lacking_field, 'event')} had no field {field!r}")
+
+    async def _send_chunk(self, chunk: list[Numbered]) -> None:
+        together: list[Outgoing] = []
+        try:
+            for number, event in chunk:
+                self._address(event)
+                if _size_bytes(event) < _ALONE_FROM_BYTES:
+                    together.append(event)
+                else:
+                    await self._publish(together)
+                    together = []
+                    await self._publish_alone(number, event)
+            await self._publish(together)
+        except Unavailable as error:
+            fail(f"{describe(error)}. All before {self._unit} {chunk[0][0]} was sent")
+
+    def _address(self, event: Outgoing) -> None:
+        envelope = self._envelope
+        if envelope.properties:
+            event.properties = (event.properties or {}) | envelope.properties
+        event.content_type = envelope.content_type or event.content_type
+        if envelope.device_id_field or envelope.key_field:
+            found = self._read_field(event.body or b"")
+            self._lacking_field += found is None
+            event.key = found if envelope.key_field else None
+            if envelope.device_id_field and found is not None:
+                stamp = {_DEVICE_ID: found, "iothub-message-source": "Telemetry"}
+                event.system_properties = (event.system_properties or {}) | stamp
+        elif envelope.partition is not None:
+            event.key = None
+        elif event.key is None and _device_of(event) is None:
+            event.key = self._read_field(event.body or b"")
+
+    async def _publish_alone(self, number: int, event: Outgoing) -> None:
+        try:
+            if len(event.body or b"") > MAX_LINE_BYTES:
+                raise EventTooLarge(f"it has over {MAX_LINE_BYTES:,} bytes")
+            await self._publish([event])
+        except EventTooLarge as error:
+            self.too_large += 1
+            message = f"{self._source.name}: {self._unit} {number} is too large, and was not sent"
+            err.print(common.printable(f"{message}: {error}"), style="yellow")
+
+    async def _publish(self, events: list[Outgoing]) -> None:
+        shares: dict[str | None, list[Outgoing]] = defaultdict(list)
+        for event in events:
+            partition = self._envelope.partition
+            # IoT Hub sets no key, and keeps each device on one partition.
+            if partition is None and event.key is None and (device := _device_of(event)):
+                partition = self._partitions[partition_index(device, len(self._partitions))]
+            shares[partition].append(event)
+        await asyncio.gather(*(self._hub.send(part, partition=to) for to, part in shares.items()))
+        self.sent += len(events)
+
+
+def _device_of(event: Outgoing) -> str | None:
+    device = event.system_properties.get(_DEVICE_ID) if event.system_properties else None
+    return None if device is None else str(device)
+
+
+def _size_bytes(event: Outgoing) -> int:
+    size = len(event.body or b"")
+    if event.properties or event.system_properties:
+        size += len(msgspec.msgpack.encode([event.properties, event.system_properties]))
+    return size
