@@ -41,13 +41,8 @@ class Format(StrEnum):
     CAPTURE = "avro"
 
 
-_BY_SUFFIX = {
-    ".jsonl": Format.JSONL,
-    ".ndjson": Format.JSONL,
-    ".csv": Format.CSV,
-    ".tsv": Format.CSV,
-    ".avro": Format.CAPTURE,
-}
+_BY_SUFFIX = {".csv": Format.CSV, ".tsv": Format.CSV, ".avro": Format.CAPTURE}
+_LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
 @dataclass(frozen=True)
@@ -70,7 +65,8 @@ def open_input(
         try:
             opened = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
             stream = cast(io.BufferedReader, opened)
-            format = format or _BY_SUFFIX.get(path.suffix.lower())
+            suffix = path.suffix.lower()
+            format = format or _BY_SUFFIX.get(suffix)
             if not stream.seekable() and not format and stream.peek(1).startswith(b'{"'):
                 format = Format.JSONL
             if encoding or not (stream.seekable() or format is Format.JSONL):
@@ -82,7 +78,9 @@ def open_input(
             if stream.seekable():
                 size_bytes = stream.seek(0, io.SEEK_END)
                 stream.seek(0)
-            yield Input(name, format or _format_of(stream), stream, size_bytes)
+            yield Input(
+                name, format or _format_of(stream, suffix in _LINES_SUFFIXES), stream, size_bytes
+            )
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
 
@@ -112,18 +110,21 @@ def _refuse_unreadable(head: bytes, path: Path) -> None:
         raise InputError("it is not UTF-8 text: pass --encoding utf-16")
 
 
-def _format_of(stream: BinaryIO) -> Format:
+def _format_of(stream: BinaryIO, named_as_lines: bool) -> Format:
     head = stream.read(2 * _CHUNK_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
     stream.seek(0)
     if head.startswith(b"Obj\x01"):
         return Format.CAPTURE
-    first, _, rest = head.partition(b"\n")
+    first, _, rest = head.rstrip().partition(b"\n")
+    if rest and first.startswith((b"[", b"{")) and _is_json(head):
+        return Format.JSON
+    if named_as_lines:
+        return Format.JSONL
     if first.startswith(b"["):
         # Arrays may be the bodies of JSON Lines, too.
-        return Format.JSONL if rest.strip() and _is_json(first) else Format.JSON
+        return Format.JSONL if rest and _is_json(first) else Format.JSON
     if first.startswith(b"{"):
-        spread_out = first.strip() == b"{" or (rest.strip() and _is_json(head))
-        return Format.JSON if spread_out else Format.JSONL
+        return Format.JSON if first.strip() == b"{" else Format.JSONL
     return Format.CSV if has_header(head) else Format.JSONL
 
 

@@ -6,6 +6,7 @@ back unchanged, for the consumer to reject with its cause.
 """
 
 import re
+import unicodedata
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from enum import StrEnum
 from functools import lru_cache
@@ -46,6 +47,7 @@ _CLOCK = re.compile(
 )
 _COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)(?:[T _-]?(\d\d)(\d\d)(\d\d)(.*))?", re.ASCII)
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([-/. ]) ?(\d\d?)\2 ?(\d{1,4})\.?", re.ASCII)
+_GROUPED_EPOCH = re.compile(r"^\d{1,3}([,.' ])\d{3}(?:\1\d{3}){2,3}(?!\d)")
 _SPREADSHEET_ZERO = datetime(1899, 12, 30)  # noqa: DTZ001
 _SPREADSHEET_DAYS = range(20_000, 80_000)
 _MAX_CHARACTERS = 80
@@ -178,9 +180,6 @@ class Times:
         )
 
 
-_GROUPED_EPOCH = re.compile(r"^\d{1,3}([,.' ])\d{3}(?:\1\d{3}){2,3}(?!\d)")
-
-
 def _valid_date(year: str, month: str, day: str) -> date | None:
     century = {4: 0, 2: 2000 if int(year) < 69 else 1900}.get(len(year))
     try:
@@ -212,7 +211,7 @@ _TO_PLAIN = {
     DecimalMark.POINT: str.maketrans("", "", ",' "),
     DecimalMark.COMMA: str.maketrans(",", ".", ".' "),
 }
-_TYPOGRAPHY = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ")
+_TYPOGRAPHY = str.maketrans("\u2212\u2019", "-'")
 
 
 class Numbers:
@@ -231,7 +230,9 @@ class Numbers:
         self._settled = True
 
     def _read(self, text: str) -> str:
-        plain = text.translate(_TYPOGRAPHY)
+        plain = unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
+        if negative := re.fullmatch(r"\(([\d.,' ]+)\)|([\d.,' ]+)-", plain):  # As accountants do.
+            plain = f"-{negative[1] or negative[2]}"
         sign, digits = ("-" if plain[:1] == "-" else ""), plain[plain[:1] in ("+", "-") :]
         if not re.match(r"[.,]?[0-9]", digits) or len(text) > _MAX_CHARACTERS:
             return text
