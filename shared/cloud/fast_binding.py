@@ -57,7 +57,7 @@ class FastEvent(Struct, gc=False, eq=False):
     partition_key: str | None = field(name="PartitionKey", default=None)
     raw_offset: int | str | None = field(name="Offset", default=None)
     content_type: str | None = field(name="content-type", default=None)
-    # Set after decoding. Their odd names keep a sender's annotations out of them.
+    # Set after decoding.
     body: Any = field(name="<body>", default=None)
     batch: Any = field(name="<batch>", default=None)
     index: Any = field(name="<index>", default=None)
@@ -102,6 +102,10 @@ class FastEvent(Struct, gc=False, eq=False):
 class _PlainEvent(FastEvent, forbid_unknown_fields=True, gc=False):
     """One with only what the broker adds to every event. Most batches need no second parse."""
 
+    # An annotation that happens to have one of these names must count as unknown.
+    body: None = field(name="<body>", default=None)
+    batch: None = field(name="<batch>", default=None)
+    index: None = field(name="<index>", default=None)
     _offset_string: Any = field(name="OffsetString", default=None)
     _sequence_number: Any = field(name="x-opt-sequence-number", default=None)
     _epoch: Any = field(name="x-opt-sequence-number-epoch", default=None)

@@ -68,8 +68,9 @@ def load_app(folder: Path | None = None, *, environ: Mapping[str, str] | None = 
             os.environ.setdefault(name, value)
     with _environment(environ):
         module = _import(app_folder)
-    homewatch = _the_one(module, Homewatch, "homewatch = Homewatch(...)")
-    app = _the_one(module, FunctionRegister, "app = func.FunctionApp()")
+        homewatch = _the_one(module, Homewatch) or Homewatch(os.environ, folder=app_folder)
+    if (app := _the_one(module, FunctionRegister)) is None:
+        raise SettingError(f"{module.__file__} has no `app = func.FunctionApp()`")
     try:
         declared = app.get_functions()
     except ValueError as error:
@@ -173,8 +174,8 @@ def _forget(name: str) -> None:
         vars(sys.modules[parent]).pop(child, None)
 
 
-def _the_one(module: ModuleType, kind: type[T], example: str) -> T:
+def _the_one(module: ModuleType, kind: type[T]) -> T | None:
     found = {id(value): value for value in vars(module).values() if isinstance(value, kind)}
-    if len(found) != 1:
-        raise SettingError(f"{module.__file__} must have exactly one `{example}`")
-    return next(iter(found.values()))
+    if len(found) > 1:
+        raise SettingError(f"{module.__file__} has more than one {kind.__name__}")
+    return next(iter(found.values()), None)

@@ -1,8 +1,10 @@
 """The functions of an app, as the Functions host would index them."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from random import Random
 from typing import Any
 
@@ -56,6 +58,10 @@ class AppFunction:
     @property
     def takes_batches(self) -> bool:
         return str(self.trigger.get("cardinality")).lower() == "many"
+
+    @cached_property
+    def takes_context(self) -> bool:
+        return "context" in inspect.signature(self.call).parameters
 
 
 def index(function: Function, environ: Mapping[str, str], host: HostSettings) -> AppFunction:
