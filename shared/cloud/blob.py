@@ -1,0 +1,206 @@
+"""The `BlobStore` port on azure-storage-blob."""
+
+import asyncio
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from azure.core import MatchConditions
+from azure.core.exceptions import AzureError, HttpResponseError
+from azure.storage.blob import ContainerClient, LinearRetry
+from requests import RequestException, Session
+from requests.adapters import HTTPAdapter
+
+from shared.cloud.connections import StorageConnection
+from shared.cloud.limits import check_blob_name, check_range
+from shared.consumer.errors import Conflict, Unavailable
+from shared.consumer.ports import ANY_VERSION, Blob, BlobInfo
+
+T = TypeVar("T")
+
+_CALLS_AT_ONCE = 32
+_ONE_REQUEST_BYTES = 1 << 30  # In pieces, two writers of one name could mix their blocks.
+_ABSENT = ("BlobNotFound", "ContainerNotFound")
+_OTHER_VERSION = ("BlobAlreadyExists", "ConditionNotMet", "BlobNotFound")
+_QUERY = re.compile(r"\?\S+")  # It may hold a shared access signature.
+
+
+class AzureStore:
+    """One container, which the first write creates if it is missing."""
+
+    def __init__(
+        self, connection: StorageConnection, container: str, *, timeout_seconds: float = 60.0
+    ) -> None:
+        self._connection = connection
+        self._container = container
+        self._timeout_seconds = timeout_seconds
+        self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, "homewatch-blob")
+        self._lock = threading.Lock()
+        self._client: ContainerClient | None = None
+
+    async def get(self, name: str, *, known: Blob | None = None) -> Blob | None:
+        check_blob_name(name)
+        condition: dict[str, Any] = {}
+        if known is not None:
+            condition = {"etag": known.etag, "match_condition": MatchConditions.IfModified}
+
+        def work(client: ContainerClient) -> Blob | None:
+            try:
+                download = client.download_blob(name, **condition)
+                return Blob(download.readall(), download.properties.etag)
+            except HttpResponseError as error:
+                if error.status_code == 304:
+                    return known
+                if _code(error) in _ABSENT:
+                    return None
+                raise
+
+        return await self._call(f"read {name}", work)
+
+    async def get_range(self, name: str, offset: int, length: int) -> bytes | None:
+        check_blob_name(name)
+        check_range(offset, length)
+
+        def work(client: ContainerClient) -> bytes | None:
+            try:
+                return client.download_blob(name, offset, length).readall()
+            except HttpResponseError as error:
+                if error.status_code == 416:
+                    return b""
+                if _code(error) in _ABSENT:
+                    return None
+                raise
+
+        return await self._call(f"read {name}", work)
+
+    async def put(self, name: str, data: bytes, *, etag: str | None) -> str:
+        check_blob_name(name)
+        condition: dict[str, Any] = {"overwrite": etag is not None}
+        if etag not in (None, ANY_VERSION):
+            condition |= {"etag": etag, "match_condition": MatchConditions.IfNotModified}
+
+        def upload(client: ContainerClient) -> str:
+            try:
+                return str(client.get_blob_client(name).upload_blob(data, **condition)["etag"])
+            except HttpResponseError as error:
+                # By code, not by type: a lease or a retention lock raises the same types.
+                if _code(error) in _OTHER_VERSION:
+                    raise Conflict(f"the blob {name} is not at the expected version") from None
+                raise
+
+        def work(client: ContainerClient) -> str:
+            try:
+                return upload(client)
+            except HttpResponseError as error:
+                if _code(error) != "ContainerNotFound":
+                    raise
+            _create(client)
+            return upload(client)
+
+        return await self._call(f"write {name}", work)
+
+    async def delete(self, name: str) -> None:
+        check_blob_name(name)
+
+        def work(client: ContainerClient) -> None:
+            try:
+                client.delete_blob(name, delete_snapshots="include")
+            except HttpResponseError as error:
+                if _code(error) not in _ABSENT:
+                    raise
+
+        await self._call(f"delete {name}", work)
+
+    async def list(self, prefix: str) -> Sequence[BlobInfo]:
+        def work(client: ContainerClient) -> Sequence[BlobInfo]:
+            try:
+                found = [
+                    BlobInfo(blob.name, blob.size, blob.last_modified.timestamp())
+                    for blob in client.list_blobs(name_starts_with=prefix or None)
+                ]
+            except HttpResponseError as error:
+                if _code(error) != "ContainerNotFound":
+                    raise
+                return []
+            return sorted(found, key=lambda blob: blob.name)
+
+        return await self._call(f"list {prefix}*", work)
+
+    async def create(self) -> None:
+        """Create the container unless it exists."""
+        await self._call("create anything", _create)
+
+    async def close(self) -> None:
+        """Close every connection. The next call opens what it needs."""
+        with self._lock:
+            client, self._client = self._client, None
+        if client:
+            client.close()
+
+    async def _call(self, action: str, work: Callable[[ContainerClient], T]) -> T:
+        call = self._threads.submit(lambda: work(self._open()))
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                return await asyncio.wrap_future(call)
+        except TimeoutError:
+            reason = f"no answer in {self._timeout_seconds:g} s"
+        except (AzureError, RequestException) as error:
+            reason = _reason(error)
+        raise Unavailable(
+            f"cannot {action} in the container {self._container} of {self._connection.account}: "
+            f"{reason}"
+        )
+
+    def _open(self) -> ContainerClient:
+        with self._lock:
+            if self._client is None:
+                self._client = container_client(
+                    self._connection, self._container, timeout_seconds=self._timeout_seconds
+                )
+            return self._client
+
+
+def container_client(
+    connection: StorageConnection, container: str, *, timeout_seconds: float = 60.0
+) -> ContainerClient:
+    """A client whose three tries fit in the timeout. By default its waits alone take 84 s."""
+    session = Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, HTTPAdapter(pool_maxsize=_CALLS_AT_ONCE))
+    pause: Any = timeout_seconds / 120
+    options: dict[str, Any] = {
+        "session": session,
+        "retry_policy": LinearRetry(backoff=pause, random_jitter_range=pause / 2, retry_total=2),
+        # requests also bounds the sending of a body by the connection's timeout.
+        "connection_timeout": timeout_seconds / 4,
+        "read_timeout": timeout_seconds / 4,
+        "max_single_get_size": _ONE_REQUEST_BYTES,
+        "max_single_put_size": _ONE_REQUEST_BYTES,
+    }
+    if connection.credential:
+        return ContainerClient(connection.url or "", container, connection.credential(), **options)
+    text = connection.connection_string or ""
+    return ContainerClient.from_connection_string(text, container, **options)
+
+
+def _create(client: ContainerClient) -> None:
+    try:
+        client.create_container()
+    except HttpResponseError as error:
+        if _code(error) != "ContainerAlreadyExists":
+            raise
+
+
+def _code(error: HttpResponseError) -> str:
+    """The service's own word. A bare 404, as from a proxy, must not read as "no such blob"."""
+    headers = getattr(error.response, "headers", {})
+    return str(headers.get("x-ms-error-code", ""))
+
+
+def _reason(error: Exception) -> str:
+    text = _QUERY.sub("?...", str(error).partition("\n")[0]) or type(error).__name__
+    if isinstance(error, HttpResponseError) and error.status_code:
+        return f"HTTP {error.status_code} {_code(error)}: {text}"
+    return text

@@ -1,0 +1,241 @@
+"""The `Hub` port on azure-eventhub. `docs/adapters.md` lists what it assumes of the service."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from azure.eventhub import EventDataBatch
+
+from shared.cloud.amqp import Lanes, Line, Receiver
+from shared.cloud.connections import HubConnection
+from shared.cloud.messages import into_batches, to_event
+from shared.consumer.errors import Unavailable
+from shared.consumer.partitioning import partition_index
+from shared.consumer.ports import Event, HubInfo, Outgoing, PartitionInfo
+
+T = TypeVar("T")
+
+_KEYED_LANES = 16
+_MAX_READ_BYTES = 32 << 20
+_SHORTEST_TOMBSTONE_SECONDS = 3_600
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class _Silence(Exception):
+    """An attached receiver got nothing, though the partition's numbers say that there is more."""
+
+
+@dataclass
+class _Progress:
+    """How far a kept receiver has been read, and what it has received beyond that."""
+
+    position: tuple[float | None, int]
+    ahead: list[Event] = field(default_factory=list)
+
+
+class AzureHub:
+    """Say `compacted` of a hub that is: it changes how keys are sent and how a read ends."""
+
+    def __init__(
+        self,
+        connection: HubConnection,
+        name: str,
+        *,
+        compacted: bool = False,
+        timeout_seconds: float = 30.0,
+        idle_seconds: float = 15.0,
+    ) -> None:
+        self.name = connection.entity_path or name
+        self._where = f"the hub {self.name} on {connection.namespace}"
+        self._compacted = compacted
+        self._timeout_seconds = timeout_seconds
+        self._lanes = Lanes(connection, self.name, idle_seconds=idle_seconds)
+        self._progress: WeakKeyDictionary[Receiver, _Progress] = WeakKeyDictionary()
+        self._created_at: float | None = None
+        self._limit_bytes: int | None = None
+
+    async def info(self) -> HubInfo:
+        def work(line: Line) -> HubInfo:
+            found = line.producer().get_eventhub_properties()
+            return HubInfo(found["created_at"].timestamp(), tuple(found["partition_ids"]))
+
+        info = await self._call("questions", "describe", work)
+        self._created_at = info.created_at
+        return info
+
+    async def partition(self, partition: str) -> PartitionInfo:
+        def work(line: Line) -> PartitionInfo:
+            found = line.producer().get_partition_properties(partition)
+            end = found["last_enqueued_sequence_number"] + 1
+            first = end if found["is_empty"] else max(found["beginning_sequence_number"], 0)
+            last_at = found["last_enqueued_time_utc"]
+            return PartitionInfo(first, end, last_at.timestamp() if last_at > _EPOCH else None)
+
+        return await self._call("questions", f"describe partition {partition} of", work)
+
+    async def read(self, partition: str, *, group: str, start: int, limit: int) -> list[Event]:
+        # A receiver has no word for "that is all", so the end must be known beforehand.
+        extent = await self.partition(partition)
+        start = max(start, extent.first_sequence)
+        if start >= extent.next_sequence:
+            return []
+        position = self._created_at, start
+
+        def work(line: Line) -> list[Event]:
+            receiver = line.receiver
+            progress = self._progress.get(receiver) if receiver else None
+            if not (receiver and progress and progress.position == position):
+                receiver = line.receive(group, partition, start)
+                progress = self._progress[receiver] = _Progress(position)
+            self._fill(receiver, progress.ahead, limit, extent)
+            events, progress.ahead = progress.ahead[:limit], progress.ahead[limit:]
+            progress.position = position[0], events[-1].sequence_number + 1
+            return events
+
+        return await self._receive(partition, group, extent, work)
+
+    async def find(self, partition: str, *, group: str, enqueued_at: float) -> int:
+        extent = await self.partition(partition)
+        is_empty = extent.first_sequence == extent.next_sequence
+        if is_empty or (extent.last_enqueued_at or 0) < enqueued_at:
+            return extent.next_sequence
+        # The service takes "after a whole millisecond".
+        millisecond = round(max(enqueued_at, 1) * 1_000)
+        after = _EPOCH + timedelta(milliseconds=millisecond - (millisecond / 1_000 >= enqueued_at))
+
+        def work(line: Line) -> list[Event]:
+            events: list[Event] = []
+            self._fill(line.receive(group, partition, after), events, 1, extent)
+            return events
+
+        events = await self._receive(partition, group, extent, work)
+        return events[0].sequence_number if events else extent.next_sequence
+
+    async def send(self, events: Sequence[Outgoing], *, partition: str | None = None) -> None:
+        if not events:
+            return
+        if self._limit_bytes is None:
+            self._limit_bytes = await self._call(
+                ("send", None, 0),
+                "send to",
+                lambda line: line.producer().create_batch().max_size_in_bytes,
+            )
+        shares = await self._route(events, partition)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for (target, lane), share in shares.items():
+                    batches = _batches(share, target, self._limit_bytes)
+                    tasks.create_task(self._send_all(("send", target, lane), batches))
+        except ExceptionGroup as failures:
+            failure = failures.exceptions[0]
+            raise failure from failure.__cause__
+
+    async def close(self) -> None:
+        """Close every connection. The next call opens what it needs."""
+        await self._lanes.close()
+
+    async def _route(
+        self, events: Sequence[Outgoing], partition: str | None
+    ) -> dict[tuple[str | None, int], Sequence[Outgoing]]:
+        """Share the events among lanes: (a partition, 0), or (None, n) where the service routes.
+
+        The service routes one key a batch, which costs a round trip for each key. So with many keys
+        we hash them ourselves, as the SDKs' buffered producers do; but compaction needs the former.
+        """
+        keys = {event.key for event in events}
+        if partition is not None or len(keys) == 1:
+            return {(partition, 0): events}
+        ids = () if self._compacted else (await self.info()).partitions
+        shares: dict[tuple[str | None, int], list[Outgoing]] = defaultdict(list)
+        for event in events:
+            if event.key is None:
+                shares[None, 0].append(event)
+            elif ids:
+                shares[ids[partition_index(event.key, len(ids))], 0].append(event)
+            else:
+                shares[None, partition_index(event.key, _KEYED_LANES)].append(event)
+        return dict(shares)
+
+    async def _send_all(self, lane: Hashable, batches: Iterator[EventDataBatch]) -> None:
+        while (batch := await asyncio.to_thread(next, batches, None)) is not None:
+            await self._send_one(lane, batch)
+
+    async def _send_one(self, lane: Hashable, batch: EventDataBatch) -> None:
+        # One attempt, since the SDK itself sends once more after any failure.
+        await self._call(lane, "send to", lambda line: line.producer().send_batch(batch), tries=1)
+
+    async def _receive(
+        self, partition: str, group: str, extent: PartitionInfo, work: Callable[[Line], list[Event]]
+    ) -> list[Event]:
+        def witness(line: Line) -> None:
+            self._fill(line.receive(group, partition, extent.first_sequence), [], 1, extent)
+
+        lane = "read", group, partition
+        action = f"read, in consumer group {group}, partition {partition} of"
+        try:
+            return await self._call(lane, action, work)
+        except Unavailable as failure:
+            age_seconds = time.time() - (extent.last_enqueued_at or time.time())
+            may_have_gone = self._compacted and age_seconds >= _SHORTEST_TOMBSTONE_SECONDS
+            if not (may_have_gone and isinstance(failure.__cause__, _Silence)):
+                raise
+        # Compaction may have taken the last events, an old tombstone among them, and the service
+        # has no way to say so. Believe it only if older events flow, between two silences.
+        await self._call(lane, action, witness)
+        try:
+            return await self._call(lane, action, work)
+        except Unavailable as failure:
+            if not isinstance(failure.__cause__, _Silence):
+                raise
+        return []
+
+    def _fill(
+        self, receiver: Receiver, events: list[Event], limit: int, extent: PartitionInfo
+    ) -> None:
+        """Receive into `events` until there are enough. Raises rather than leave it empty."""
+        patience_seconds = self._timeout_seconds / 6
+        began, size_bytes = time.monotonic(), 0
+        while len(events) < limit and size_bytes < _MAX_READ_BYTES:
+            if events and events[-1].sequence_number >= extent.next_sequence - 1:
+                return
+            if not receiver.is_attached:
+                began = time.monotonic()
+            elif time.monotonic() - began > patience_seconds:
+                if events:
+                    return
+                raise _Silence(f"no event came in {patience_seconds:g} s")
+            arrived = [to_event(received) for received in receiver.pull()]
+            size_bytes += sum(len(event.body) for event in arrived)
+            events += arrived
+
+    async def _call(
+        self, lane: Hashable, action: str, work: Callable[[Line], T], *, tries: int = 2
+    ) -> T:
+        """The second try is for a kept connection that has died meanwhile."""
+        cause: Exception
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                for _ in range(tries):
+                    try:
+                        return await self._lanes.run(lane, work)
+                    except Exception as error:  # The SDK's types do not tell what will pass.
+                        cause = error
+        except TimeoutError:
+            cause = TimeoutError(f"no answer in {self._timeout_seconds:g} s")
+        reason = " ".join(dict.fromkeys(str(cause).split("\n"))) or type(cause).__name__
+        raise Unavailable(f"cannot {action} {self._where}: {reason}") from cause
+
+
+def _batches(
+    events: Sequence[Outgoing], partition: str | None, limit_bytes: int
+) -> Iterator[EventDataBatch]:
+    by_key: dict[str | None, list[Outgoing]] = defaultdict(list)
+    for event in events:
+        by_key[event.key if partition is None else None].append(event)
+    for key, share in by_key.items():
+        yield from into_batches(share, limit_bytes=limit_bytes, partition=partition, key=key)

@@ -1,0 +1,133 @@
+"""Between our events and the Event Hubs SDK's messages."""
+
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+from azure.eventhub import EventData, EventDataBatch
+from azure.eventhub.amqp import AmqpAnnotatedMessage, AmqpMessageBodyType
+
+from shared.cloud.limits import too_large
+from shared.consumer.ports import Event, Outgoing
+
+_KEY = b"x-opt-partition-key"
+_SEQUENCE_NUMBER = b"x-opt-sequence-number"
+_ENQUEUED_TIME = b"x-opt-enqueued-time"
+_IDS = {"message-id": "message_id", "correlation-id": "correlation_id"}
+
+
+def to_event(received: EventData) -> Event:
+    message = received.raw_amqp_message
+    notes: Mapping[Any, Any] = message.annotations or {}
+    system = {name: value for name, value in notes.items() if not _is_brokers(name)}
+    content_type = None
+    if standard := message.properties:
+        content_type = standard.content_type
+        system |= {k: v for k, field in _IDS.items() if (v := getattr(standard, field)) is not None}
+    key = notes.get(_KEY)
+    return Event(
+        notes[_SEQUENCE_NUMBER],
+        notes[_ENQUEUED_TIME] / 1_000,
+        _body(message),
+        None if key is None else str(_plain(key)),
+        _plain_map(message.application_properties),
+        _plain(content_type),
+        _plain_map(system),
+    )
+
+
+def into_batches(
+    events: Iterable[Outgoing], *, limit_bytes: int, partition: str | None, key: str | None
+) -> Iterator[EventDataBatch]:
+    """Full batches, in order, for one partition or one key or neither."""
+    batch = EventDataBatch(limit_bytes, partition, key)
+    for event in events:
+        message = _to_message(event)
+        if _add(batch, message):
+            continue
+        if len(batch):
+            yield batch
+        batch = EventDataBatch(limit_bytes, partition, key)
+        if not _add(batch, message):
+            raise too_large(event, limit_bytes)
+    yield batch
+
+
+def _add(batch: EventDataBatch, message: AmqpAnnotatedMessage) -> bool:
+    try:
+        batch.add(message)
+    except ValueError as error:
+        if "size limit" not in str(error):  # It also raises this for a value it cannot encode.
+            raise
+        return False
+    return True
+
+
+def _to_message(event: Outgoing) -> AmqpAnnotatedMessage:
+    notes: dict[Any, Any] = _typed(event.system_properties)
+    standard = {field: str(notes.pop(name)) for name, field in _IDS.items() if name in notes}
+    if event.content_type:
+        standard["content_type"] = event.content_type
+    if event.key is not None:
+        notes[_KEY] = event.key
+    # Of the ways to say "no body", only a null value leaves the section out.
+    rest: dict[str, Any] = {"value_body": None} if event.body is None else {"data_body": event.body}
+    if standard:
+        rest["properties"] = standard
+    return AmqpAnnotatedMessage(
+        annotations=notes,
+        application_properties=_typed(event.properties),  # type: ignore[arg-type]
+        **rest,
+    )
+
+
+def _typed(values: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The SDK takes every whole number for a 32-bit one, unless it is told the type."""
+    return {
+        name: {"TYPE": "LONG", "VALUE": value} if _is_long(value) else value
+        for name, value in (values or {}).items()
+    }
+
+
+def _is_long(value: object) -> bool:
+    return isinstance(value, int) and not -(2**31) <= value < 2**31
+
+
+def _is_brokers(name: object) -> bool:
+    return isinstance(name, bytes) and name.startswith(b"x-opt-")
+
+
+def _body(message: AmqpAnnotatedMessage) -> bytes:
+    """A value or a sequence, which the Functions host cannot bind at all, becomes text or JSON."""
+    if message.body_type == AmqpMessageBodyType.DATA:
+        return b"".join(message.body)
+    if message.body_type == AmqpMessageBodyType.SEQUENCE:
+        return _json([item for section in message.body for item in section])
+    value = message.body
+    return b"" if value is None else value if isinstance(value, bytes) else _json(value)
+
+
+def _plain_map(values: Mapping[Any, Any] | None) -> dict[str, Any] | None:
+    return {str(_plain(k)): _plain(v) for k, v in values.items()} if values else None
+
+
+def _plain(value: Any) -> Any:
+    """The SDK gives bytes for text and binary alike. What is not text becomes base64."""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return b64encode(value).decode()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return _json(value).decode() if isinstance(value, list | dict) else str(value)
+
+
+def _json(value: Any) -> bytes:
+    def walk(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {str(_plain(name)): walk(item) for name, item in part.items()}
+        return [walk(item) for item in part] if isinstance(part, list) else _plain(part)
+
+    return msgspec.json.encode(walk(value))
