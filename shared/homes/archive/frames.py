@@ -1,0 +1,147 @@
+"""Readings as data frames, and the figures that follow from a set of them. No I/O."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from math import fsum
+
+import polars as pl
+from polars import col
+
+from shared.homes.archive.manifest import HOUR_US, key_of
+from shared.homes.archive.results import HourlyAggregate
+from shared.homes.archive.segments import Columns
+from shared.homes.readings import to_datetime
+
+SENSOR = ("home_id", "sensor_id", "sensor_type")
+HOUR = col("time_us") // HOUR_US
+ACTIVE = col("value") != 0
+
+_SEGMENT_TYPES = dict.fromkeys(SENSOR, pl.String) | {
+    "time_us": pl.Int64,
+    "value": pl.Float64,
+    "enqueued_at": pl.Float64,
+}
+_SEGMENTS_AT_ONCE = 32  # As Python objects, readings take several times the memory.
+
+
+def differs(*names: str) -> pl.Expr:
+    """Whether a row differs from the one before it in any of those columns."""
+    return pl.any_horizontal(col(name).ne_missing(col(name).shift()) for name in names)
+
+
+def in_keys(keys: range) -> pl.Expr:
+    return col("home_key").is_between(keys.start, keys.stop - 1)
+
+
+def of_home(home_id: str) -> pl.Expr:
+    """Text that is not valid Unicode, as a command line can give, is no home's id."""
+    return col("home_id").cast(pl.Binary) == home_id.encode(errors="surrogatepass")
+
+
+def in_hours(hours: range) -> pl.Expr:
+    return col("time_us").is_between(hours.start * HOUR_US, hours.stop * HOUR_US - 1)
+
+
+def from_segments(segments: Iterable[Columns]) -> pl.DataFrame:
+    rest = iter(segments)
+    frames = [_joined(list(islice(rest, _SEGMENTS_AT_ONCE)))]
+    while group := list(islice(rest, _SEGMENTS_AT_ONCE)):
+        frames.append(_joined(group))
+    return pl.concat(frames).select(
+        "home_key",
+        *SENSOR,
+        "time_us",
+        "value",
+        enqueued_us=(col("enqueued_at") * 1e6).round().cast(pl.Int64),
+    )
+
+
+def _joined(segments: Sequence[Columns]) -> pl.DataFrame:
+    lists = {
+        name: list(chain.from_iterable(getattr(segment, name) for segment in segments))
+        for name in _SEGMENT_TYPES
+    }
+    keys = pl.Series("home_key", list(map(key_of, lists["home_id"])), pl.UInt32)
+    return pl.DataFrame([keys, *(pl.Series(n, lists[n], t) for n, t in _SEGMENT_TYPES.items())])
+
+
+EMPTY = from_segments([])
+
+
+def distinct(frame: pl.DataFrame) -> pl.DataFrame:
+    """Each reading once, with its earliest enqueued time, by key, sensor, time and value."""
+    ordered = frame.sort("home_key", *SENSOR, "time_us", "value", "enqueued_us")
+    return ordered.filter(differs("time_us", "value", *SENSOR))
+
+
+def rows_by_hour(frame: pl.DataFrame) -> dict[int, int]:
+    return dict(sorted((frame["time_us"] // HOUR_US).value_counts().iter_rows()))
+
+
+def landmarks(readings: pl.DataFrame) -> pl.DataFrame:
+    """Of distinct readings, each sensor's first and last, and the two around its last change.
+
+    Together with any later readings, they give the same states as all of them would.
+    """
+    first = col("first")
+    last = first.shift(-1, fill_value=True)
+    turns = first | ACTIVE.ne_missing(ACTIVE.shift())
+    # A turn is a sensor's last one if the sensor's last reading comes before any further turn.
+    last_turn = turns & (
+        pl.when(last).then(True).when(turns.shift(-1)).then(False).fill_null(strategy="backward")
+    )
+    keep = first | last | last_turn | last_turn.shift(-1, fill_value=False)
+    return readings.with_columns(first=differs(*SENSOR)).filter(keep).drop("first")
+
+
+def hourly(readings: pl.DataFrame) -> pl.DataFrame:
+    """The aggregates of distinct readings, by hour and sensor, with times in microseconds."""
+    value = col("value")
+    figures = (
+        readings.lazy()
+        .with_columns(hour=HOUR * HOUR_US)
+        .group_by(differs("hour", *SENSOR).cum_sum().set_sorted().alias("group"))
+        .agg(
+            col(*SENSOR, "hour").first(),
+            readings=pl.len(),
+            active_readings=ACTIVE.sum(),
+            active_minutes=(col("time_us") // 60_000_000).filter(ACTIVE).n_unique(),
+            min=value.min(),
+            max=value.max(),
+            total=value.sum(),
+            whole=(value == value.floor()).all(),
+            last_value=value.last(),
+            last_time=col("time_us").last(),
+        )
+        .sort("group")
+        .collect()
+    )
+    mean = (_exact_totals(figures, readings["value"]) / figures["readings"]).alias("mean")
+    return (
+        figures.with_columns(mean)
+        .with_columns(col("mean").clip(col("min"), col("max")) + 0.0)
+        .select(HourlyAggregate.__struct_fields__)
+        .sort("hour", *SENSOR)
+    )
+
+
+def _exact_totals(figures: pl.DataFrame, values: pl.Series) -> pl.Series:
+    """Sums that are rounded once, so that the order of the terms cannot show in the mean."""
+    size = pl.max_horizontal(col("min").abs(), col("max").abs()) * col("readings")
+    # Whole numbers add up exactly below 2**53, and the mean of equal ones is clipped to them.
+    safe = (col("whole") & (size < 2.0**53)) | (col("min") == col("max"))
+    unsafe = figures.select(~safe).to_series()
+    if not unsafe.any():
+        return figures["total"]
+    groups = pl.int_range(figures.height, eager=True).repeat_by(figures["readings"]).explode()
+    terms = iter(values.filter(unsafe.gather(groups)).to_list())
+    totals = [fsum(islice(terms, count)) for count in figures["readings"].filter(unsafe).to_list()]
+    return figures["total"].scatter(unsafe.arg_true(), totals)
+
+
+def to_aggregates(figures: pl.DataFrame) -> list[HourlyAggregate]:
+    columns = figures.to_dict(as_series=False)
+    hours = {hour: to_datetime(hour) for hour in set(columns["hour"])}
+    columns["hour"] = [hours[hour] for hour in columns["hour"]]
+    columns["last_time"] = [to_datetime(time_us) for time_us in columns["last_time"]]
+    return list(map(HourlyAggregate, *columns.values()))

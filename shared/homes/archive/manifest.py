@@ -1,0 +1,197 @@
+"""The documents that say where folded readings are.
+
+A *run* holds readings of any homes, ordered by a hash of the home id: the home's *key*. It is cut
+by key into *parts*, a blob each, and those into *slices*, which one ranged request fetches. The
+manifest names the recent runs, and a catalog for each day names the filed ones.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable
+from datetime import date, timedelta
+from typing import TypeVar
+
+import msgspec
+import zstandard
+from msgspec import Struct
+
+from shared.consumer.stored import damaged, load
+from shared.homes.archive.segments import compress, digest
+
+MANIFEST = "archive/manifest.json.zst"
+RECENT = "archive/recent/"
+DAYS = "archive/days/"
+
+HOUR_US = 3_600_000_000
+KEYS = range(1 << 32)
+ALL_HOURS = range(-62_135_596_800 // 3_600, 1 << 31)
+"""Hours and days are numbered from the epoch. These start in the year 1."""
+
+_VERSION = 1
+_FILE_NAME = re.compile(r".*/[\w-]+-r\d+-[0-9a-f]{24}\.(parquet|slices|json\.zst)")
+
+T = TypeVar("T")
+
+
+class Layout(Struct, frozen=True, kw_only=True):
+    """Sizes and periods. They affect cost only, and may differ between instances."""
+
+    slice_rows: int = 6_000
+    """A view reads one slice of each run, so this bounds its bytes."""
+    step_rows: int = 750_000
+    """About how many readings the rollup and an export hold in memory at once."""
+    fan_in: int = 8
+    """How many folded runs are merged into one."""
+    filing_seconds: float = 3_600.0
+    settle_seconds: float = 300.0
+    """How long after its end an hour waits for stragglers before it is filed."""
+    grace_seconds: float = 45.0
+    """How long a folded or replaced blob stays. It must exceed the next value plus clock skew."""
+    manifest_max_age_seconds: float = 10.0
+    """How long a view goes on using the manifest that it has."""
+
+    def __post_init__(self) -> None:
+        if min(self.slice_rows, self.step_rows) < 1 or self.fan_in < 2 or self.filing_seconds <= 0:
+            raise ValueError("sizes and periods must be above 0, and fan_in must be 2 or more")
+        if self.grace_seconds < self.manifest_max_age_seconds:
+            raise ValueError("grace_seconds must be at least manifest_max_age_seconds")
+
+
+class Part(Struct, frozen=True):
+    name: str
+    low: int
+    high: int
+    """It holds the keys from `low` up to `high`, in slices that each span as many keys."""
+    sizes: list[int]
+    """The bytes in each slice, in order from the start of the blob. An empty one has none."""
+
+    def slices_with(self, keys: range) -> range:
+        first, last = max(keys.start, self.low), min(keys.stop, self.high) - 1
+        if first > last:
+            return range(0)
+        count, width = len(self.sizes), self.high - self.low
+        return range((first - self.low) * count // width, (last - self.low) * count // width + 1)
+
+
+class Run(Struct, frozen=True):
+    parts: list[Part] = []
+    hours: dict[int, int] = {}
+    """How many rows it has in each hour."""
+    merged: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(self.hours.values())
+
+    def touches(self, hours: range) -> bool:
+        return any(hour in hours for hour in self.hours)
+
+
+class Catalog(Struct, frozen=True, kw_only=True):
+    """The filed readings of one UTC day."""
+
+    version: int = _VERSION
+    hours: dict[int, Run] = {}
+    """The busy hours, a run each."""
+    rest: list[Run] = []
+    """Quiet hours and late readings, smallest run first."""
+
+    @property
+    def runs(self) -> list[Run]:
+        return [*self.hours.values(), *self.rest]
+
+
+class DayPlan(Struct, frozen=True):
+    own_hours: list[int]
+    """These hours get a run each, which replaces any that they had."""
+    rest_taken: int
+    """So many of the day's other runs are rewritten along with the new readings."""
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """A rewrite in steps, each of a range of keys. Readers see none of it until it is complete."""
+
+    taken: list[int]
+    """Indexes into `Manifest.recent`, which only grows while there is a job."""
+    filing: bool = False
+    days: dict[int, DayPlan] = {}
+    open_hour: int = 0
+    """Readings from this hour on, or of days without a plan, go back into a recent run."""
+    steps: int
+    steps_done: int = 0
+    written: dict[str, Run] = {}
+
+
+class Bin(Struct, frozen=True):
+    """Blobs that one commit made redundant."""
+
+    names: list[str]
+    seen_at: float | None = None
+    """Set by a later commit: a time taken before its own might be long past when that landed."""
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    version: int = _VERSION
+    revision: int = 0
+    recent: list[Run] = []
+    landmarks: Run = Run()
+    """Copies of the few filed readings that give each sensor's state: see `frames.landmarks`."""
+    days: dict[int, str] = {}
+    """The name of each day's catalog, inside that day's folder."""
+    filed_at: float = 0.0
+    job: Job | None = None
+    bins: list[Bin] = []
+
+    @property
+    def binned(self) -> set[str]:
+        return {name for each in self.bins for name in each.names}
+
+
+def encode_document(document: Manifest | Catalog) -> bytes:
+    return compress(msgspec.json.encode(document))
+
+
+def decode_document(name: str, data: bytes, kind: type[T]) -> T:
+    try:
+        return load(
+            name,
+            zstandard.ZstdDecompressor().decompressobj().decompress(data),
+            kind,
+            version=_VERSION,
+        )
+    except zstandard.ZstdError as error:
+        raise damaged(name, error) from None
+
+
+def file_name(stem: str, revision: int, data: bytes, suffix: str) -> str:
+    """A name for what the commit of `revision` will refer to.
+
+    No other commit can introduce it, so a blob that is unused after that one is unused for good.
+    """
+    return f"{stem}-r{revision}-{digest(data)}.{suffix}"
+
+
+def is_file_name(name: str) -> bool:
+    return _FILE_NAME.fullmatch(name) is not None
+
+
+def names_in(runs: Iterable[Run]) -> set[str]:
+    return {part.name for run in runs for part in run.parts}
+
+
+def day_folder(day: int) -> str:
+    return f"{DAYS}{date(1970, 1, 1) + timedelta(days=day)}/"
+
+
+def key_of(home_id: str) -> int:
+    return zlib.crc32(home_id.encode(errors="surrogatepass"))
+
+
+def key_range(step: int, steps: int) -> range:
+    return range(KEYS.stop * step // steps, KEYS.stop * (step + 1) // steps)
+
+
+def first_kept_hour(now: float, retention_days: int | None) -> int:
+    if retention_days is None:
+        return ALL_HOURS.start
+    return max(int(now // 3_600) - retention_days * 24, ALL_HOURS.start)

@@ -1,0 +1,76 @@
+"""The bytes of a part: slices, each a small Parquet file followed by its CRC-32."""
+
+import zlib
+from collections.abc import Sequence
+from io import BytesIO
+from itertools import accumulate, pairwise
+
+import polars as pl
+
+from shared.consumer.stored import damaged
+from shared.homes.archive.footer import joined_footer
+from shared.homes.archive.frames import EMPTY, in_keys
+from shared.homes.archive.manifest import DAYS, Part, file_name
+from shared.homes.archive.shelf import Span
+
+# Stored as real times, for those who open the files with their own tools.
+_TO_STORED = {"time_us": "timestamp", "enqueued_us": "enqueued_time"}
+_FROM_STORED = {stored: name for name, stored in _TO_STORED.items()}
+
+
+def encode_part(
+    frame: pl.DataFrame, keys: range, stem: str, revision: int, slice_rows: int
+) -> tuple[Part, bytes]:
+    """A frame that is sorted by key, and not empty, as a part."""
+    count = -(-frame.height // slice_rows)
+    firsts = [keys.start - (-len(keys) * index // count) for index in range(1, count)]
+    cuts = frame["home_key"].search_sorted(pl.Series(firsts, dtype=pl.Int64)).to_list()
+    stored = _retyped(frame, _TO_STORED, pl.Datetime("us", "UTC"))
+    slices = [_encode_slice(stored[a:b]) for a, b in pairwise([0, *cuts, frame.height])]
+    sizes = [len(data) for data in slices]
+    filed = stem.startswith(DAYS)
+    if filed:
+        placed = zip(accumulate(sizes, initial=0), slices, strict=False)
+        slices.append(joined_footer([(offset, data[:-4]) for offset, data in placed if data]))
+    data = b"".join(slices)
+    name = file_name(stem, revision, data, "parquet" if filed else "slices")
+    return Part(name, keys.start, keys.stop, sizes), data
+
+
+def decode_spans(spans: Sequence[Span], contents: Sequence[bytes], keys: range) -> pl.DataFrame:
+    """The rows of those keys."""
+    if not spans:
+        return EMPTY
+    frames = [
+        pl.scan_parquet(_checked_slices(span, data)).filter(in_keys(keys)).collect()
+        for span, data in zip(spans, contents, strict=True)
+    ]
+    return _retyped(pl.concat(frames), _FROM_STORED, pl.Int64())
+
+
+def _encode_slice(frame: pl.DataFrame) -> bytes:
+    if frame.is_empty():
+        return b""
+    out = BytesIO()
+    frame.write_parquet(out, compression="zstd", compression_level=1, statistics=False)
+    data = out.getvalue()
+    return data + _checksum(data)
+
+
+def _checked_slices(span: Span, data: bytes) -> list[bytes]:
+    slices = []
+    for start, stop in pairwise(accumulate(span.sizes, initial=0)):
+        slices.append(data[start : stop - 4])
+        if _checksum(slices[-1]) != data[stop - 4 : stop]:
+            raise damaged(span.name, f"the slice at byte {span.offset + start} fails its checksum")
+    return slices
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
+
+
+def _retyped(frame: pl.DataFrame, names: dict[str, str], kind: pl.DataType) -> pl.DataFrame:
+    return pl.DataFrame(
+        [c.cast(kind).alias(names[c.name]) if c.name in names else c for c in frame.get_columns()]
+    )

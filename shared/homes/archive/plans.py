@@ -1,0 +1,114 @@
+"""Deciding what the rollup rewrites next. Any plan is correct: these keep the cost down."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from shared.homes.archive.manifest import Catalog, DayPlan, Job, Layout, Manifest, Run
+from shared.homes.archive.shelf import Shelf, each
+
+_MAX_RUNS_PER_JOB = 64
+_MAX_DAYS_PER_JOB = 128
+_GROWTH = 4
+"""A filed run is rewritten only to add at least a quarter to it, which bounds the rewrites."""
+
+
+async def plan_job(shelf: Shelf, manifest: Manifest) -> Job | None:
+    if _filing_is_due(shelf, manifest):
+        return await _plan_filing(shelf, manifest)
+    layout = shelf.layout
+    small = [
+        index
+        for index, run in enumerate(manifest.recent)
+        if not run.merged or run.rows <= layout.slice_rows
+    ][:_MAX_RUNS_PER_JOB]
+    if len(small) < layout.fan_in:
+        return None
+    return Job(taken=small, steps=_steps([manifest.recent[index] for index in small], layout))
+
+
+def has_filing_left(shelf: Shelf, manifest: Manifest) -> bool:
+    """Whether a filing had more to do than one job takes on."""
+    open_hour = _open_hour(shelf)
+    return bool(expired_days(shelf, manifest)) or any(
+        min(run.hours) < open_hour for run in manifest.recent
+    )
+
+
+def expired_days(shelf: Shelf, manifest: Manifest) -> list[int]:
+    first_day = shelf.first_kept_hour() // 24
+    return sorted(day for day in manifest.days if day < first_day)[:_MAX_DAYS_PER_JOB]
+
+
+def inputs_of(job: Job, manifest: Manifest, catalogs: Mapping[int, Catalog]) -> list[Run]:
+    runs = [manifest.recent[index] for index in job.taken]
+    for day, plan in job.days.items():
+        catalog = catalogs[day]
+        runs += [catalog.hours[hour] for hour in plan.own_hours if hour in catalog.hours]
+        runs += catalog.rest[: plan.rest_taken]
+    return runs
+
+
+async def catalogs_of(shelf: Shelf, manifest: Manifest, days: Iterable[int]) -> dict[int, Catalog]:
+    days = list(days)
+    return dict(zip(days, await each(lambda day: shelf.catalog(manifest, day), days), strict=True))
+
+
+def _filing_is_due(shelf: Shelf, manifest: Manifest) -> bool:
+    if not has_filing_left(shelf, manifest):
+        return False
+    layout = shelf.layout
+
+    def period(at: float) -> float:
+        return (at - layout.settle_seconds) // layout.filing_seconds
+
+    if period(shelf.clock()) != period(manifest.filed_at):
+        return True
+    # A backlog of old readings does not wait for the clock: each recent run costs every view.
+    rows = _rows_by_hour(manifest.recent)
+    closed = sum(count for hour, count in rows.items() if hour < _open_hour(shelf))
+    return len(manifest.recent) > 2 * layout.fan_in and closed > rows.total() / 2
+
+
+async def _plan_filing(shelf: Shelf, manifest: Manifest) -> Job:
+    closed = range(shelf.first_kept_hour(), _open_hour(shelf))
+    taken = [index for index, run in enumerate(manifest.recent) if min(run.hours) < closed.stop]
+    taken = taken[:_MAX_RUNS_PER_JOB]
+    incoming: dict[int, Counter[int]] = {}
+    for hour, rows in sorted(_rows_by_hour(manifest.recent[index] for index in taken).items()):
+        if hour in closed:
+            incoming.setdefault(hour // 24, Counter())[hour] = rows
+    catalogs = await catalogs_of(shelf, manifest, list(incoming)[:_MAX_DAYS_PER_JOB])
+    days = {day: _plan_day(catalogs[day], incoming[day], shelf.layout) for day in catalogs}
+    runs = inputs_of(Job(taken=taken, days=days, steps=1), manifest, catalogs)
+    steps = _steps([*runs, manifest.landmarks], shelf.layout)
+    return Job(taken=taken, filing=True, days=days, open_hour=closed.stop, steps=steps)
+
+
+def _plan_day(catalog: Catalog, rows: Counter[int], layout: Layout) -> DayPlan:
+    def deserves_a_run(hour: int) -> bool:
+        filed_rows = catalog.hours.get(hour, Run()).rows
+        return rows[hour] >= max(layout.slice_rows, filed_rows / _GROWTH)
+
+    taken = 0
+    for run in catalog.rest:
+        joining = sum(count for hour, count in rows.items() if not deserves_a_run(hour))
+        if not joining or run.rows > max(_GROWTH * joining, 24 * layout.slice_rows):
+            break
+        rows.update(run.hours)
+        taken += 1
+    return DayPlan(sorted(filter(deserves_a_run, rows)), taken)
+
+
+def _open_hour(shelf: Shelf) -> int:
+    return int((shelf.clock() - shelf.layout.settle_seconds) // 3_600)
+
+
+def _rows_by_hour(runs: Iterable[Run]) -> Counter[int]:
+    rows: Counter[int] = Counter()
+    for run in runs:
+        rows.update(run.hours)
+    return rows
+
+
+def _steps(runs: Iterable[Run], layout: Layout) -> int:
+    return max(1, -(-sum(run.rows for run in runs) // layout.step_rows))

@@ -1,0 +1,133 @@
+"""One call of the rollup: a series of steps, each committed by one conditional write."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import islice
+from random import Random
+
+import polars as pl
+from msgspec.structs import replace
+
+from shared.consumer.errors import Conflict, StoredDataError
+from shared.consumer.ports import Blob
+from shared.homes.archive import frames, jobs, plans
+from shared.homes.archive.manifest import KEYS, RECENT, Bin, Manifest
+from shared.homes.archive.results import RolledUp
+from shared.homes.archive.segments import SEGMENTS, Columns, decode_segment
+from shared.homes.archive.shelf import MissingBlob, Shelf, Snapshot, each
+
+_MAX_SEGMENTS_PER_FOLD = 2_000
+_MAX_DELETES_PER_STEP = 2_000
+
+
+class Rollup:
+    _snapshot: Snapshot
+    _waiting: dict[str, int]
+    """The rows in each segment that was listed at the start and is not folded yet."""
+
+    def __init__(self, shelf: Shelf, random: Random) -> None:
+        self._shelf = shelf
+        self._random = random
+        self._segments = self._readings = 0
+        self._damage: list[StoredDataError] = []
+
+    async def run(self, budget_seconds: float) -> RolledUp:
+        now = asyncio.get_running_loop().time
+        deadline = now() + budget_seconds
+        self._snapshot, self._waiting = await self._shelf.unfolded(SEGMENTS)
+        finished = True
+        # Folding comes first, since views pay for each segment. Every kind of work gets one step
+        # even when the time is up, so that a backlog of one cannot starve the others.
+        for step in self._fold, self._empty_bins, self._rewrite, self._empty_bins:
+            while await self._attempt(step):
+                if now() >= deadline:
+                    finished = False
+                    break
+        if self._damage:
+            raise self._damage[0]
+        return RolledUp(self._segments, self._readings, finished)
+
+    async def _attempt(self, step: Callable[[Manifest], Awaitable[bool]]) -> bool:
+        """Take a step, unless another rollup is quicker. False if there was nothing to do."""
+        base = self._snapshot
+        try:
+            return await step(base.manifest)
+        except (Conflict, MissingBlob) as error:
+            self._snapshot = await self._shelf.snapshot()
+            if isinstance(error, MissingBlob) and self._snapshot.blob == base.blob:
+                raise
+        await asyncio.sleep(self._random.uniform(0.01, 0.2))
+        self._snapshot = await self._shelf.snapshot()
+        binned = self._snapshot.binned
+        self._waiting = {name: rows for name, rows in self._waiting.items() if name not in binned}
+        return True
+
+    async def _commit(self, manifest: Manifest) -> None:
+        self._snapshot = await self._shelf.commit(self._snapshot, manifest)
+
+    async def _fold(self, manifest: Manifest) -> bool:
+        """Turn the oldest segments into one recent run."""
+        if not self._waiting:
+            return False
+        if self._snapshot.blob is None:
+            # The manifest precedes every file, so files without one are a sign of damage.
+            await self._commit(replace(manifest, filed_at=self._shelf.clock()))
+            return True
+        names = list(self._next_segments())
+        blobs = await each(self._shelf.store.get, names)
+        rows, folded = await asyncio.to_thread(self._decode, names, blobs)
+        if folded:
+            runs = await jobs.write_runs(self._shelf, manifest, KEYS, {f"{RECENT}folded": rows})
+            recent, bins = [*manifest.recent, *runs.values()], [*manifest.bins, Bin(folded)]
+            await self._commit(replace(manifest, recent=recent, bins=bins))
+        for name in names:
+            del self._waiting[name]
+        self._segments += len(folded)
+        self._readings += rows.height
+        return True
+
+    def _next_segments(self) -> Iterator[str]:
+        total = 0
+        for name, rows in islice(self._waiting.items(), _MAX_SEGMENTS_PER_FOLD):
+            yield name
+            total += rows
+            if total >= self._shelf.layout.step_rows:
+                return
+
+    def _decode(self, names: list[str], blobs: list[Blob | None]) -> tuple[pl.DataFrame, list[str]]:
+        """The rows by key, and whose they are. A damaged segment stays, and holds up no other."""
+        folded = []
+
+        def readable() -> Iterator[Columns]:
+            for name, blob in zip(names, blobs, strict=True):
+                if blob is not None:  # Or else another rollup has folded and deleted it.
+                    try:
+                        yield decode_segment(name, blob.data)
+                        folded.append(name)
+                    except StoredDataError as error:
+                        self._damage.append(error)
+
+        return frames.from_segments(readable()).sort("home_key"), folded
+
+    async def _rewrite(self, manifest: Manifest) -> bool:
+        job = manifest.job or await plans.plan_job(self._shelf, manifest)
+        if job is None:
+            return False
+        await self._commit(await jobs.advance(self._shelf, manifest, job))
+        return True
+
+    async def _empty_bins(self, manifest: Manifest) -> bool:
+        """Start the grace period of new bins, and delete from those whose period is over."""
+        now, grace_seconds = self._shelf.clock(), self._shelf.layout.grace_seconds
+        bins, due = [], list[str]()
+        for old in manifest.bins:
+            over = old.seen_at is not None and now - old.seen_at >= grace_seconds
+            count = _MAX_DELETES_PER_STEP - len(due) if over else 0
+            due += old.names[:count]
+            if names := old.names[count:]:
+                bins.append(Bin(names, now if old.seen_at is None else old.seen_at))
+        if bins == manifest.bins:
+            return False
+        await each(self._shelf.store.delete, due)
+        await self._commit(replace(manifest, bins=bins))
+        return True

@@ -1,0 +1,84 @@
+"""Segments: the readings of one batch, in columns, in one immutable blob.
+
+This is the hot path, and does without the columnar library.
+"""
+
+import re
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import msgspec
+import zstandard
+from msgspec import Struct
+
+from shared.consumer.ports import BlobInfo, Event
+from shared.consumer.stored import check_version, damaged, path_part
+from shared.homes.readings import Reading
+
+SEGMENTS = "archive/segments/"
+
+_MAGIC = b"HWS"
+_VERSION = 1
+_NAME = re.compile(rf"{SEGMENTS}[^/]+/\d+-\d+-(\d+)-[0-9a-f]{{24}}")
+
+
+class Columns(Struct, array_like=True, gc=False):
+    home_id: list[str]
+    sensor_id: list[str]
+    sensor_type: list[str]
+    time_us: list[int]
+    value: list[float]
+    enqueued_at: list[float]
+
+
+_decode = msgspec.msgpack.Decoder(Columns).decode
+
+
+def encode_segment(
+    partition: str, covers: range | None, readings: Sequence[Reading], events: Sequence[Event]
+) -> tuple[str, bytes]:
+    """The name and content of a segment. `events[i]` is where reading `i` came from.
+
+    The name holds a hash of the content, so a late or repeated write can replace nothing else.
+    """
+    packed = msgspec.msgpack.encode(
+        Columns(
+            [reading.home_id for reading in readings],
+            [reading.sensor_id for reading in readings],
+            [reading.sensor_type for reading in readings],
+            [reading.time_us for reading in readings],
+            [reading.value for reading in readings],
+            [event.enqueued_at for event in events],
+        )
+    )
+    data = _MAGIC + bytes([_VERSION]) + compress(packed)
+    covers = covers or range(events[0].sequence_number, events[-1].sequence_number + 1)
+    label = f"{covers.start:012}-{covers.stop - 1}-{len(readings)}-{digest(data)}"
+    return folder_of(partition) + label, data
+
+
+def decode_segment(name: str, data: bytes) -> Columns:
+    if len(data) < 4 or not data.startswith(_MAGIC):
+        raise damaged(name, "it is not a segment")
+    check_version(name, data[3], _VERSION)
+    if not name.endswith(digest(data)):
+        raise damaged(name, "its content does not match the hash in its name")
+    return _decode(zstandard.decompress(data[4:]))
+
+
+def folder_of(partition: str) -> str:
+    return f"{SEGMENTS}{path_part(partition)}/"
+
+
+def rows_by_segment(listing: Sequence[BlobInfo]) -> dict[str, int]:
+    """The segments in a listing, oldest first. An account with real folders lists those too."""
+    oldest_first = sorted(listing, key=lambda blob: blob.modified_at)
+    return {blob.name: int(m[1]) for blob in oldest_first if (m := _NAME.fullmatch(blob.name))}
+
+
+def compress(data: bytes) -> bytes:
+    return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(data)
+
+
+def digest(data: bytes) -> str:
+    return blake2b(data, digest_size=12).hexdigest()

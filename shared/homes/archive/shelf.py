@@ -1,0 +1,191 @@
+"""The archive's requests to the blob store, and what it remembers of the answers."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from msgspec import Struct, structs
+
+from shared.consumer.errors import StoredDataError
+from shared.consumer.ports import Blob, BlobStore, Clock
+from shared.consumer.stored import damaged
+from shared.homes.archive import manifest as documents
+from shared.homes.archive.manifest import MANIFEST, Catalog, Layout, Manifest, Run
+from shared.homes.archive.segments import rows_by_segment
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+READ_ATTEMPTS = 6
+"""A reader that is overtaken by the rollup starts again, this often."""
+
+_CONCURRENT_REQUESTS = 16
+_CACHE_BYTES = 128 << 20
+
+
+class MissingBlob(StoredDataError):
+    """Normal for a reader with an old manifest, and damage otherwise."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"the blob {name} is missing: restore it from a backup")
+
+
+class Span(Struct, frozen=True):
+    """Neighbouring slices of one part."""
+
+    name: str
+    offset: int
+    sizes: tuple[int, ...]
+
+
+class Snapshot(Struct, frozen=True):
+    manifest: Manifest
+    blob: Blob | None
+    """`None` before the first rollup."""
+    binned: set[str]
+    read_at: float
+
+
+class Cache:
+    """Keeps the most recently used values, up to an estimated size."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._free_bytes = max_bytes
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+
+    def get(self, key: Hashable) -> Any:
+        if key not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def put(self, key: Hashable, value: object, size_bytes: int) -> None:
+        self._free_bytes += self._entries.pop(key, (None, 0))[1] - size_bytes
+        self._entries[key] = value, size_bytes
+        while self._free_bytes < 0:
+            self._free_bytes += self._entries.popitem(last=False)[1][1]
+
+
+class Shelf:
+    def __init__(
+        self, store: BlobStore, clock: Clock, retention_days: int | None, layout: Layout
+    ) -> None:
+        self.store = store
+        self.clock = clock
+        self.layout = layout
+        self.cache = Cache(_CACHE_BYTES)
+        self._catalogs = Cache(_CACHE_BYTES // 8)
+        self._retention_days = retention_days
+        self._last: Snapshot | None = None
+
+    def first_kept_hour(self) -> int:
+        return documents.first_kept_hour(self.clock(), self._retention_days)
+
+    async def snapshot(self, *, max_age_seconds: float = 0.0) -> Snapshot:
+        now, last = self.clock(), self._last
+        if last and 0 <= now - last.read_at < max_age_seconds:
+            return last
+        blob = await self.store.get(MANIFEST, known=last.blob if last else None)
+        if blob is None:
+            if (last and last.blob) or (last is None and await self._has_files()):
+                blob = await self.store.get(MANIFEST)  # The first rollup may have just run.
+                if blob is None:
+                    raise MissingBlob(MANIFEST)
+            else:
+                return self._remember(Manifest(), None, now)
+        if last and blob is last.blob:
+            self._last = Snapshot(last.manifest, blob, last.binned, now)
+            return self._last
+        return self._remember(documents.decode_document(MANIFEST, blob.data, Manifest), blob, now)
+
+    async def unfolded(
+        self, prefix: str, *, max_age_seconds: float = 0.0
+    ) -> tuple[Snapshot, dict[str, int]]:
+        """The manifest, and the rows in each segment under `prefix` that it has not folded.
+
+        The listing comes first, so a segment that was deleted before it is in the manifest.
+        """
+        listed = rows_by_segment(await self.store.list(prefix))
+        snapshot = await self.snapshot(max_age_seconds=max_age_seconds)
+        return snapshot, {name: n for name, n in listed.items() if name not in snapshot.binned}
+
+    async def commit(self, base: Snapshot, manifest: Manifest) -> Snapshot:
+        """Replace the manifest of `base`, or raise `Conflict`."""
+        if base.blob is None and await self._has_files():
+            raise MissingBlob(MANIFEST)
+        manifest = structs.replace(manifest, revision=base.manifest.revision + 1)
+        now, data = self.clock(), documents.encode_document(manifest)
+        etag = await self.store.put(MANIFEST, data, etag=base.blob.etag if base.blob else None)
+        return self._remember(manifest, Blob(data, etag), now)
+
+    async def catalog(self, manifest: Manifest, day: int) -> Catalog:
+        if day not in manifest.days:
+            return Catalog()
+        name = documents.day_folder(day) + manifest.days[day]
+        found: Catalog | None = self._catalogs.get(name)
+        if found is None:
+            data = await self.read(name)
+            found = documents.decode_document(name, data, Catalog)
+            self._catalogs.put(name, found, 20 * len(data))
+        return found
+
+    async def runs(self, manifest: Manifest, hours: range) -> list[Run]:
+        """Every run that has readings in those hours."""
+        days = [day for day in manifest.days if hours.start // 24 <= day <= (hours.stop - 1) // 24]
+        catalogs = await each(lambda day: self.catalog(manifest, day), days)
+        filed = [run for catalog in catalogs for run in catalog.runs]
+        return [run for run in filed + manifest.recent if run.touches(hours)]
+
+    async def read(self, name: str) -> bytes:
+        blob = await self.store.get(name)
+        if blob is None:
+            raise MissingBlob(name)
+        return blob.data
+
+    async def read_span(self, span: Span) -> bytes:
+        data = await self.store.get_range(span.name, span.offset, sum(span.sizes))
+        if data is None:
+            raise MissingBlob(span.name)
+        if len(data) != sum(span.sizes):
+            raise damaged(span.name, "it is cut short")
+        return data
+
+    async def _has_files(self) -> bool:
+        """Without its manifest an archive looks empty, and a rollup would sweep its files away."""
+        listing = await self.store.list(documents.RECENT)
+        return any(documents.is_file_name(blob.name) for blob in listing)
+
+    def _remember(self, manifest: Manifest, blob: Blob | None, read_at: float) -> Snapshot:
+        self._last = Snapshot(manifest, blob, manifest.binned, read_at)
+        return self._last
+
+
+def spans_of(runs: Iterable[Run], keys: range) -> list[Span]:
+    """What to fetch for those keys. The slices at either end may hold others too."""
+    spans = []
+    for part in (part for run in runs for part in run.parts):
+        wanted = part.slices_with(keys)
+        if sizes := tuple(filter(None, part.sizes[wanted.start : wanted.stop])):
+            spans.append(Span(part.name, sum(part.sizes[: wanted.start]), sizes))
+    return spans
+
+
+async def each(request: Callable[[A], Awaitable[T]], items: Sequence[A]) -> list[T]:
+    """The results in order, several requests at a time. The first failure ends the others."""
+    results: dict[int, T] = {}
+    waiting = enumerate(items)
+
+    async def work() -> None:
+        for index, item in waiting:
+            results[index] = await request(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(len(items), _CONCURRENT_REQUESTS)):
+                group.create_task(work())
+    except BaseExceptionGroup as failures:
+        first = failures.exceptions[0]
+    else:
+        return [results[index] for index in range(len(items))]
+    raise first

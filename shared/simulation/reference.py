@@ -1,0 +1,54 @@
+"""The hourly aggregates, computed in the plainest way. It shares no code with the archive's."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from fractions import Fraction
+
+from shared.homes.archive import HourlyAggregate
+from shared.homes.readings import Reading
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def reference_hourly(readings: Iterable[Reading]) -> list[HourlyAggregate]:
+    """What the archive must give for those readings, exactly, in the order of `in_order`."""
+    groups: dict[tuple[str, str, str, datetime], set[tuple[datetime, float]]] = defaultdict(set)
+    for reading in readings:
+        time = _EPOCH + timedelta(microseconds=reading.time_us)
+        hour = time.replace(minute=0, second=0, microsecond=0)
+        groups[reading.home_id, reading.sensor_id, reading.sensor_type, hour].add(
+            (time, reading.value)
+        )
+    return [_aggregate(*group, points) for group, points in sorted(groups.items())]
+
+
+def in_order(rows: Iterable[HourlyAggregate]) -> list[HourlyAggregate]:
+    return sorted(rows, key=lambda row: (row.home_id, row.sensor_id, row.sensor_type, row.hour))
+
+
+def _aggregate(
+    home_id: str,
+    sensor_id: str,
+    sensor_type: str,
+    hour: datetime,
+    points: set[tuple[datetime, float]],
+) -> HourlyAggregate:
+    values = [value for _, value in points]
+    active_times = [time for time, value in points if value != 0]
+    total = float(sum(map(Fraction, values))) if len(values) > 1 else values[0]
+    last_time, last_value = max(points)
+    return HourlyAggregate(
+        home_id=home_id,
+        sensor_id=sensor_id,
+        sensor_type=sensor_type,
+        hour=hour,
+        readings=len(points),
+        active_readings=len(active_times),
+        active_minutes=len({time.minute for time in active_times}),
+        min=min(values),
+        max=max(values),
+        mean=min(max(total / len(values), min(values)), max(values)),
+        last_value=last_value,
+        last_time=last_time,
+    )
