@@ -135,6 +135,18 @@ class AzureHub:
             failure = failures.exceptions[0]
             raise failure from failure.__cause__
 
+    async def probe(self, partition: str, *, group: str) -> None:
+        """Raise `Unavailable`, in the service's words, if a read in this group would be refused."""
+
+        def work(line: Line) -> None:
+            receiver = line.receive(group, partition, datetime.now(UTC))
+            while not receiver.is_attached:
+                receiver.pull()
+            for _ in range(3):  # The service attaches first, and refuses straight after.
+                receiver.pull()
+
+        await self._call(("read", group, partition), _reading(group, partition), work)
+
     async def close(self) -> None:
         """Close every connection. The next call opens what it needs."""
         await self._lanes.close()
@@ -166,8 +178,7 @@ class AzureHub:
             await self._send_one(lane, batch)
 
     async def _send_one(self, lane: Hashable, batch: EventDataBatch) -> None:
-        # One attempt, since the SDK itself sends once more after any failure.
-        await self._call(lane, "send to", lambda line: line.producer().send_batch(batch), tries=1)
+        await self._call(lane, "send to", lambda line: line.producer().send_batch(batch))
 
     async def _receive(
         self, partition: str, group: str, extent: PartitionInfo, work: Callable[[Line], list[Event]]
@@ -175,8 +186,7 @@ class AzureHub:
         def witness(line: Line) -> None:
             self._fill(line.receive(group, partition, extent.first_sequence), [], 1, extent)
 
-        lane = "read", group, partition
-        action = f"read, in consumer group {group}, partition {partition} of"
+        lane, action = ("read", group, partition), _reading(group, partition)
         try:
             return await self._call(lane, action, work)
         except Unavailable as failure:
@@ -213,22 +223,26 @@ class AzureHub:
             size_bytes += sum(len(event.body) for event in arrived)
             events += arrived
 
-    async def _call(
-        self, lane: Hashable, action: str, work: Callable[[Line], T], *, tries: int = 2
-    ) -> T:
-        """The second try is for a kept connection that has died meanwhile."""
+    async def _call(self, lane: Hashable, action: str, work: Callable[[Line], T]) -> T:
+        """Try twice, since a kept connection may have died meanwhile."""
         cause: Exception
         try:
             async with asyncio.timeout(self._timeout_seconds):
-                for _ in range(tries):
+                for _ in range(2):
                     try:
                         return await self._lanes.run(lane, work)
                     except Exception as error:  # The SDK's types do not tell what will pass.
                         cause = error
         except TimeoutError:
             cause = TimeoutError(f"no answer in {self._timeout_seconds:g} s")
-        reason = " ".join(dict.fromkeys(str(cause).split("\n"))) or type(cause).__name__
+        reason = (
+            " ".join(str(cause).partition("Error Description:")[0].split()) or type(cause).__name__
+        )
         raise Unavailable(f"cannot {action} {self._where}: {reason}") from cause
+
+
+def _reading(group: str, partition: str) -> str:
+    return f"read, in consumer group {group}, partition {partition} of"
 
 
 def _batches(
