@@ -1,0 +1,20 @@
+# Event Hubs and Blob storage on this machine, for `func start`: see docs/core-tools.md.
+# The keys of both are public, so their ports are open to this machine only.
+name: homewatch
+services:
+  eventhubs:
+    image: mcr.microsoft.com/azure-messaging/eventhubs-emulator:latest
+    depends_on: [azurite]
+    environment:
+      ACCEPT_EULA: ${ACCEPT_EULA:?set it to Y to accept the licence of the Event Hubs emulator}
+      BLOB_SERVER: azurite
+      METADATA_SERVER: azurite
+    ports: ["127.0.0.1:5672:5672"]
+    volumes: ["./hubs.json:/Eventhubs_Emulator/ConfigFiles/Config.json:ro"]
+  azurite:
+    image: mcr.microsoft.com/azure-storage/azurite:3.35.0
+    # The Python SDK asks for a newer API version than this Azurite knows.
+    command: >-
+      azurite --skipApiVersionCheck --disableTelemetry --location /data
+      --blobHost 0.0.0.0 --queueHost 0.0.0.0 --tableHost 0.0.0.0
+    ports: ["127.0.0.1:10000-10002:10000-10002"]

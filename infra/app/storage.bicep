@@ -1,0 +1,75 @@
+@minLength(13)
+param token string
+param location string
+param tags object
+param appId string
+param operatorId string
+
+var roles = loadJsonContent('roles.json')
+
+resource account 'Microsoft.Storage/storageAccounts@2023-05-01' = {
+  name: 'st${token}'
+  location: location
+  tags: tags
+  kind: 'StorageV2'
+  sku: { name: 'Standard_LRS' }
+  properties: {
+    accessTier: 'Hot'
+    allowBlobPublicAccess: false
+    allowSharedKeyAccess: false
+    defaultToOAuthAuthentication: true
+    minimumTlsVersion: 'TLS1_2'
+    supportsHttpsTrafficOnly: true
+  }
+}
+
+resource blobs 'Microsoft.Storage/storageAccounts/blobServices@2023-05-01' = {
+  parent: account
+  name: 'default'
+  properties: {
+    // Soft delete of blobs would keep, and bill, every folded segment and every old cursor.
+    deleteRetentionPolicy: { enabled: false }
+    containerDeleteRetentionPolicy: { enabled: true, days: 14 }
+  }
+}
+
+resource data 'Microsoft.Storage/storageAccounts/blobServices/containers@2023-05-01' = {
+  parent: blobs
+  name: 'homewatch'
+  properties: { publicAccess: 'None' }
+}
+
+resource packages 'Microsoft.Storage/storageAccounts/blobServices/containers@2023-05-01' = {
+  parent: blobs
+  name: 'packages'
+  properties: { publicAccess: 'None' }
+}
+
+// The host needs both on the whole account: for its checkpoints and keys, and its diagnostics.
+resource appRoles 'Microsoft.Authorization/roleAssignments@2022-04-01' = [
+  for role in ['Storage Blob Data Owner', 'Storage Table Data Contributor']: {
+    scope: account
+    name: guid(account.id, appId, role)
+    properties: {
+      principalId: appId
+      principalType: 'ServicePrincipal'
+      roleDefinitionId: subscriptionResourceId('Microsoft.Authorization/roleDefinitions', roles[role])
+    }
+  }
+]
+
+// On the account: `rewind --to checkpoint` reads the host's container too.
+resource operatorRole 'Microsoft.Authorization/roleAssignments@2022-04-01' = if (!empty(operatorId)) {
+  scope: account
+  name: guid(account.id, operatorId, 'Storage Blob Data Contributor')
+  properties: {
+    principalId: operatorId
+    roleDefinitionId: subscriptionResourceId(
+      'Microsoft.Authorization/roleDefinitions',
+      roles['Storage Blob Data Contributor']
+    )
+  }
+}
+
+output name string = account.name
+output blobEndpoint string = account.properties.primaryEndpoints.blob

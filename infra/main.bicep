@@ -1,0 +1,143 @@
+targetScope = 'subscription'
+
+@minLength(1)
+@maxLength(64)
+param environmentName string
+
+@description('A region that has Flex Consumption.')
+@minLength(1)
+param location string
+
+@description('The object id of whoever may use the command line on this deployment. Empty: nobody.')
+param operatorId string = ''
+
+// No default: a generated one would change with each deployment, and end every link.
+@description('Signs residents\' links. At least 32 random characters.')
+@secure()
+@minLength(32)
+param linkSecret string
+
+@description('Where alarms are posted. Empty: they are only logged.')
+@secure()
+param alarmWebhook string = ''
+
+@description('Where breakers, stopped partitions and expired ranges are reported.')
+@secure()
+param operationsWebhook string = ''
+
+@description('Who is told of an alert. Empty: alerts show only in the portal.')
+param alertEmail string = ''
+
+@description('How far a new namespace may grow by itself. A unit takes 1,000 events or 1 MB a second.')
+@minValue(1)
+@maxValue(40)
+param maxThroughputUnits int = 12
+
+@description('A namespace of this subscription, Standard or above, to use instead of a new one.')
+param existingNamespace string = ''
+
+@description('The resource group of existingNamespace.')
+param existingNamespaceGroup string = ''
+
+@description('A hub of existingNamespace that has the readings. It gains only consumer groups and roles.')
+param existingTelemetryHub string = ''
+
+var token = uniqueString(subscription().id, environmentName, location)
+var tags = { 'azd-env-name': environmentName }
+var namespaceName = empty(existingNamespace) ? 'evhns-${token}' : existingNamespace
+var namespaceGroup = empty(existingNamespaceGroup) ? group.name : existingNamespaceGroup
+var telemetryHub = empty(existingTelemetryHub) ? 'telemetry' : existingTelemetryHub
+var hubs = loadJsonContent('hubs.json')
+
+resource group 'Microsoft.Resources/resourceGroups@2022-09-01' = {
+  name: 'rg-${environmentName}'
+  location: location
+  tags: tags
+}
+
+module identity 'app/identity.bicep' = {
+  name: 'identity'
+  scope: group
+  params: { token: token, location: location, tags: tags }
+}
+
+module storage 'app/storage.bicep' = {
+  name: 'storage'
+  scope: group
+  params: {
+    token: token
+    location: location
+    tags: tags
+    appId: identity.outputs.principalId
+    operatorId: operatorId
+  }
+}
+
+module namespace 'app/namespace.bicep' = if (empty(existingNamespace)) {
+  name: 'namespace'
+  scope: group
+  params: { name: namespaceName, location: location, tags: tags, maxThroughputUnits: maxThroughputUnits }
+}
+
+// One at a time: a namespace refuses changes that overlap.
+@batchSize(1)
+module hub 'app/hub.bicep' = [
+  for each in hubs: {
+    name: 'hub-${each.name}-${token}'
+    scope: resourceGroup(namespaceGroup)
+    params: {
+      namespaceName: namespaceName
+      name: each.name == 'telemetry' ? telemetryHub : each.name
+      create: each.name != 'telemetry' || empty(existingTelemetryHub)
+      layout: each
+      appId: identity.outputs.principalId
+      operatorId: operatorId
+    }
+    dependsOn: [namespace]
+  }
+]
+
+module schemas 'app/schemas.bicep' = {
+  name: 'schemas-${token}'
+  scope: resourceGroup(namespaceGroup)
+  params: { namespaceName: namespaceName, appId: identity.outputs.principalId }
+  dependsOn: [hub]
+}
+
+module monitoring 'app/monitoring.bicep' = {
+  name: 'monitoring'
+  scope: group
+  params: {
+    token: token
+    location: location
+    tags: tags
+    appId: identity.outputs.principalId
+    alertEmail: alertEmail
+  }
+}
+
+module app 'app/functions.bicep' = {
+  name: 'functions'
+  scope: group
+  params: {
+    token: token
+    location: location
+    tags: tags
+    identityName: identity.outputs.name
+    blobEndpoint: storage.outputs.blobEndpoint
+    storageName: storage.outputs.name
+    insightsName: monitoring.outputs.insightsName
+    namespaceHost: schemas.outputs.namespaceHost
+    telemetryHub: telemetryHub
+    linkSecret: linkSecret
+    alarmWebhook: alarmWebhook
+    operationsWebhook: operationsWebhook
+  }
+}
+
+output AZURE_RESOURCE_GROUP string = group.name
+output FUNCTION_APP string = app.outputs.name
+output NAMESPACE_HOST string = schemas.outputs.namespaceHost
+output STORAGE_ACCOUNT string = storage.outputs.name
+output HOMEWATCH_PUBLIC_URL string = app.outputs.url
+output HOMEWATCH_TELEMETRY_HUB string = telemetryHub
