@@ -14,11 +14,11 @@ import msgspec
 from shared.consumer.consumer import Consumer
 from shared.consumer.delivery import Batch
 from shared.consumer.errors import BadEvent, Conflict, Unavailable, describe
+from shared.consumer.locks import PerLoop
 from shared.consumer.ports import BlobStore, Clock, Event, Hub
 from shared.consumer.table_log import CLOCK_SKEW_SECONDS, Ends, TableLog
 from shared.consumer.table_storage import (
     Changes,
-    LoopLock,
     Position,
     Row,
     Superseded,
@@ -75,7 +75,7 @@ class Table(Generic[V]):
             clock=clock,
             tombstone_retention_seconds=tombstone_retention_seconds,
         )
-        self._write_lock, self._look_up_lock = LoopLock(), LoopLock()
+        self._write_lock, self._look_up_lock = PerLoop(asyncio.Lock), PerLoop(asyncio.Lock)
         self._loaded: View | None = None
         self._asked_for = self._read_up_to = self._looked_up_at = float("-inf")
         self._stuck = False
@@ -108,7 +108,7 @@ class Table(Generic[V]):
         # The caller holds that event, so any look at the hub that starts from now on is later than
         # it, whatever the clocks say. One look serves everyone who asked before it started.
         self._asked_for = max(self._asked_for, enqueued_at)
-        async with self._look_up_lock():
+        async with self._look_up_lock.get():
             age_seconds = abs(self._clock() - self._looked_up_at)
             if age_seconds >= FRESH_SECONDS or (enqueued_at > self._read_up_to and not self._stuck):
                 await asyncio.sleep(max(0.0, _POLL_SECONDS - age_seconds))
@@ -175,7 +175,7 @@ class Table(Generic[V]):
             rows.append((event.key, row))
             if fault:
                 batch.reject(index, describe(fault))
-        async with self._write_lock():
+        async with self._write_lock.get():
             for attempt in range(_ATTEMPTS):
                 try:
                     return await self._commit(batch, rows)

@@ -17,6 +17,7 @@ import zstandard
 from msgspec import Struct, structs
 
 from shared.consumer.errors import Unavailable
+from shared.consumer.locks import PerLoop
 from shared.consumer.ports import ANY_VERSION, Blob, BlobStore, Clock
 from shared.consumer.stored import check_version, damaged, path_part
 
@@ -111,19 +112,6 @@ class _Versioned(Struct):
     version: int
 
 
-class LoopLock:
-    """A lock for an object that is used from one event loop after another."""
-
-    def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._lock = asyncio.Lock()
-
-    def __call__(self) -> asyncio.Lock:
-        if (loop := asyncio.get_running_loop()) is not self._loop:
-            self._loop, self._lock = loop, asyncio.Lock()
-        return self._lock
-
-
 def newer(first: Row | None, second: Row) -> Row:
     if first is None:
         return second
@@ -154,7 +142,7 @@ class TableStorage:
         self._clock = clock
         self._head_name = f"tables/{path_part(name)}/head"
         self._shard_prefix = f"tables/{path_part(name)}/shards/"
-        self._head_lock, self._shard_lock = LoopLock(), LoopLock()
+        self._head_lock, self._shard_lock = PerLoop(asyncio.Lock), PerLoop(asyncio.Lock)
         self._blob: Blob | None = None
         self._head = Head()
         self._read_at = float("-inf")
@@ -162,7 +150,7 @@ class TableStorage:
 
     async def head(self, max_age_seconds: float = 0.0) -> tuple[Head, str | None]:
         """The head and its ETag, for at most one conditional request."""
-        async with self._head_lock():
+        async with self._head_lock.get():
             now = self._clock()
             if not 0 <= now - self._read_at < max_age_seconds:
                 blob = await self._store.get(self._head_name, known=self._blob)
@@ -193,7 +181,7 @@ class TableStorage:
         if _size_bytes(new.recent) > HEAD_BYTES:
             new = await self._fold(new, forget_before)
         data = _pack(new)
-        async with self._head_lock():
+        async with self._head_lock.get():
             replaced = self._head
             self._adopt(new, Blob(data, await self._store.put(self._head_name, data, etag=etag)))
         if new.shards != replaced.shards:
@@ -209,7 +197,7 @@ class TableStorage:
         missing = [name for name in names if name not in found]
         for start in range(0, len(missing), _PARALLEL_REQUESTS):
             group = missing[start : start + _PARALLEL_REQUESTS]
-            async with self._shard_lock():
+            async with self._shard_lock.get():
                 found |= zip(group, await asyncio.gather(*map(self._shard, group)), strict=True)
         return found
 

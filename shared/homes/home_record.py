@@ -95,7 +95,7 @@ def parse_record(document: object, *, key: str | None = None) -> HomeRecord:
     return HomeRecord(
         home_id=home_id,
         name=_text(given["name"], "name", MAX_NAME_CHARACTERS).strip() if "name" in given else None,
-        timezone=_timezone(given.get("timezone", "UTC")),
+        timezone=parse_timezone(given.get("timezone", "UTC")),
         mode=_mode(given.get("mode", "disarmed"), "mode"),
         mode_since=None if since is None else _time(since, "mode_since"),
         registered_at=None if registered_at is None else _time(registered_at, "registered_at"),
@@ -152,7 +152,7 @@ def _timezones() -> dict[str, str]:
     return {name.lower(): name for name in zoneinfo.available_timezones() - {"localtime"}}
 
 
-def _timezone(value: object) -> str:
+def parse_timezone(value: object) -> str:
     if value == "UTC":
         return "UTC"
     if isinstance(value, str) and (name := _timezones().get(value.strip().lower())):

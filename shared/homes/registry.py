@@ -1,14 +1,15 @@
 """The directory of homes: a table of the compacted hub `homes`, and the way to write to it."""
 
+import asyncio
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
 
+from shared.consumer.locks import PerLoop
 from shared.consumer.ports import BlobStore, Clock, Hub, Outgoing
 from shared.consumer.table import Table
-from shared.consumer.table_storage import LoopLock
 from shared.homes.home import Home
 from shared.homes.home_record import HomeRecord, decode_home, parse_id, parse_record
 
@@ -38,7 +39,7 @@ class Directory(Table[Home]):
             tombstone_retention_seconds=tombstone_retention_seconds,
             catchup_group=catchup_group,
         )
-        self._put_lock = LoopLock()
+        self._put_lock = PerLoop(asyncio.Lock)
 
     async def put(self, homes: Iterable[Mapping[str, Any] | HomeRecord]) -> dict[str, Home | None]:
         """Publish homes, given as their JSON objects, and return each as it now is.
@@ -47,7 +48,7 @@ class Directory(Table[Home]):
         any is not valid, `BadEvent` is raised and none is sent.
         """
         records = [home if isinstance(home, HomeRecord) else parse_record(home) for home in homes]
-        async with self._put_lock():
+        async with self._put_lock.get():
             known = await self.latest({record.home_id for record in records})
             # Enqueued times have no more than milliseconds, and must not fall before this.
             now = math.floor(self._clock() * 1_000) / 1_000

@@ -1,0 +1,74 @@
+"""`homewatch schema`: whether a new version of an Avro schema is safe to use."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from shared.cli.common import JsonOption, counted, fail, out, print_json, printable
+
+if TYPE_CHECKING:
+    from shared.cloud.avro import Schema
+
+MAX_SCHEMA_BYTES = 1024 * 1024
+
+group = typer.Typer(help="Check versions of an Avro schema.", no_args_is_help=True)
+
+
+class Mode(StrEnum):
+    BACKWARD = "backward"
+    FORWARD = "forward"
+
+
+@group.command()
+def check(
+    old: Annotated[Path, typer.Argument(help="The Avro schema in use.")],
+    new: Annotated[Path, typer.Argument(help="The version to follow it.")],
+    mode: Annotated[
+        Mode,
+        typer.Option(
+            case_sensitive=False,
+            help="backward: NEW reads what OLD wrote. forward: OLD reads what NEW writes.",
+        ),
+    ] = Mode.BACKWARD,
+    json: JsonOption = False,
+) -> None:
+    """Name each field that breaks compatibility, and exit with 1 if there is any."""
+    from shared.cloud.avro_compatibility import find_breaks
+
+    schemas = {"old": _read(old), "new": _read(new)}
+    writer, reader = ("old", "new") if mode is Mode.BACKWARD else ("new", "old")
+    breaks = find_breaks(
+        writer=schemas[writer], reader=schemas[reader], writer_is=writer, reader_is=reader
+    )
+    if json:
+        print_json({"mode": mode, "compatible": not breaks, "breaks": breaks})
+    elif breaks:
+        out.print(f"Not {mode} compatible: {counted(len(breaks), 'problem')}.")
+        for found in breaks:
+            out.print(printable(f"  {found.field}: {found.problem}"))
+    else:
+        out.print(f"Compatible ({mode}): the {reader} schema reads all that the {writer} writes.")
+    raise typer.Exit(1 if breaks else 0)
+
+
+def _read(path: Path) -> "Schema":
+    from shared.cloud.avro import Schema
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_SCHEMA_BYTES + 1)
+        if len(data) > MAX_SCHEMA_BYTES:
+            raise ValueError("it is larger than 1 MB, the most that the registry takes")
+        definition = msgspec.json.decode(data.decode("utf-8-sig"))
+        if isinstance(definition, dict) and definition.get("type", "object") == "object":
+            raise ValueError("it is not an Avro schema, and JSON Schema has no rules to check")
+        return Schema(definition)
+    except OSError as error:
+        fail(f"{path}: {error.strerror}", code=2)
+    except UnicodeDecodeError:
+        fail(f"{path}: it is not UTF-8 text", code=2)
+    except (ValueError, RecursionError) as error:
+        fail(f"{path}: {error}", code=2)
