@@ -47,8 +47,10 @@ READING_AVRO_SCHEMA: dict[str, Any] = {
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _NAIVE_EPOCH = _EPOCH.replace(tzinfo=None)
+_MICROSECOND = timedelta(microseconds=1)
 _EARLIEST_US = -62_135_596_800_000_000  # The year 1: no earlier time can be written as ISO 8601.
 _MILLISECONDS_FROM = 1e11
+_EXACT_SECONDS_BELOW = 2.0**31  # Up to here, a float of seconds rounds to the right microsecond.
 _NUMBER = re.compile(r"[+-]?(\d++\.?\d*+|\.\d++)([eE][+-]?\d{1,3})?", re.ASCII)
 _DATE_THEN_TIME = re.compile(r"(\d{4}-\d\d-\d\d|\d{8})[Tt ]\d\d(?!(:?\d\d)?[.,])", re.ASCII)
 _WORDS = dict.fromkeys(("on", "open", "opened", "true", "detected"), 1.0) | dict.fromkeys(
@@ -98,6 +100,7 @@ class _Spelt(Struct, gc=False):
     Value: Any = None
 
 
+_from_iso = datetime.fromisoformat
 _decode_usual = msgspec.json.Decoder(_Usual).decode
 _decode_item = msgspec.json.Decoder(_Spelt).decode
 _BODY = msgspec.json.Decoder(_Spelt | list[Raw])
@@ -109,13 +112,27 @@ def decode_readings(event: Event) -> Sequence[Reading]:
         usual = _decode_usual(event.body)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return _decode_any(event)
-    time_us = _time_us(usual.timestamp, event.enqueued_at)
+    given, value = usual.timestamp, usual.value
+    # The likeliest cases of _time_us and _value come first, since each call costs a tenth of this.
+    seconds = 0.0
+    if type(given) is str and given[4:17:3] == "--T::":
+        try:
+            moment = _from_iso(given)
+            seconds = moment.timestamp() if moment.tzinfo else 0.0
+        except ValueError:
+            pass
+    if 0.0 < seconds < _EXACT_SECONDS_BELOW and seconds < event.enqueued_at + 1.0:
+        time_us = floor(seconds * 1e6 + 0.5)
+    else:
+        time_us = _time_us(given, event.enqueued_at)
+    if type(value) is not float or not -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
+        value = _WORDS[value] if value in _WORDS else _value(value)
     kind = usual.sensor_type.lower()
-    return (Reading(usual.home_id, usual.sensor_id, kind, time_us, _value(usual.value)),)
+    return (Reading(usual.home_id, usual.sensor_id, kind, time_us, value + 0.0),)
 
 
 def to_datetime(time_us: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=time_us)
+    return _EPOCH + _MICROSECOND * time_us
 
 
 def _decode_any(event: Event) -> Sequence[Reading]:

@@ -1,10 +1,12 @@
 """Readings as data frames, and the figures that follow from a set of them. No I/O."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice
+from itertools import islice
 from math import fsum
 
 import polars as pl
+from msgspec import json
+from msgspec.structs import astuple
 from polars import col
 
 from shared.homes.archive.manifest import HOUR_US, key_of
@@ -16,12 +18,14 @@ SENSOR = ("home_id", "sensor_id", "sensor_type")
 HOUR = col("time_us") // HOUR_US
 ACTIVE = col("value") != 0
 
-_SEGMENT_TYPES = dict.fromkeys(SENSOR, pl.String) | {
+_SCHEMA = {
+    "home_key": pl.UInt32,
+    **dict.fromkeys(SENSOR, pl.String),
     "time_us": pl.Int64,
     "value": pl.Float64,
-    "enqueued_at": pl.Float64,
+    "enqueued_us": pl.Int64,
 }
-_SEGMENTS_AT_ONCE = 32  # As Python objects, readings take several times the memory.
+EMPTY = pl.DataFrame(schema=_SCHEMA)
 
 
 def differs(*names: str) -> pl.Expr:
@@ -43,35 +47,40 @@ def in_hours(hours: range) -> pl.Expr:
 
 
 def from_segments(segments: Iterable[Columns]) -> pl.DataFrame:
-    rest = iter(segments)
-    frames = [_joined(list(islice(rest, _SEGMENTS_AT_ONCE)))]
-    while group := list(islice(rest, _SEGMENTS_AT_ONCE)):
-        frames.append(_joined(group))
-    return pl.concat(frames).select(
-        "home_key",
-        *SENSOR,
-        "time_us",
-        "value",
-        enqueued_us=(col("enqueued_at") * 1e6).round().cast(pl.Int64),
+    columns = list(zip(*map(astuple, segments), strict=True))
+    if not columns:
+        return EMPTY
+    homes, sensors, types = map(_texts, columns[:3])
+    unique_homes = homes.unique()
+    keys = pl.Series(list(map(key_of, unique_homes.to_list())), dtype=pl.UInt32)
+    series = (
+        homes.replace_strict(unique_homes, keys),
+        homes,
+        sensors,
+        types,
+        _numbers(columns[3], pl.Int64()),
+        _numbers(columns[4], pl.Float64()),
+        (_numbers(columns[5], pl.Float64()) * 1e6).round().cast(pl.Int64),
     )
+    return pl.DataFrame(dict(zip(_SCHEMA, series, strict=True)))
 
 
-def _joined(segments: Sequence[Columns]) -> pl.DataFrame:
-    lists = {
-        name: list(chain.from_iterable(getattr(segment, name) for segment in segments))
-        for name in _SEGMENT_TYPES
-    }
-    keys = pl.Series("home_key", list(map(key_of, lists["home_id"])), pl.UInt32)
-    return pl.DataFrame([keys, *(pl.Series(n, lists[n], t) for n, t in _SEGMENT_TYPES.items())])
+def _texts(arrays: Sequence[bytes]) -> pl.Series:
+    """JSON arrays of strings as one column. Splitting is several times faster than parsing."""
+    if any(b"\\" in array for array in arrays):  # Splitting cannot undo an escape.
+        return pl.Series([text for array in arrays for text in json.decode(array)], dtype=pl.String)
+    return pl.Series([array[2:-2].decode() for array in arrays]).str.split('","').explode()
 
 
-EMPTY = from_segments([])
+def _numbers(packed: Sequence[bytes], kind: pl.DataType) -> pl.Series:
+    data = b"".join(packed)
+    return pl.Series([data]).bin.reinterpret(dtype=pl.Array(kind, len(data) // 8)).explode()
 
 
 def distinct(frame: pl.DataFrame) -> pl.DataFrame:
     """Each reading once, with its earliest enqueued time, by key, sensor, time and value."""
-    ordered = frame.sort("home_key", *SENSOR, "time_us", "value", "enqueued_us")
-    return ordered.filter(differs("time_us", "value", *SENSOR))
+    # Sorting by one struct is twice as fast as sorting by its columns.
+    return frame.sort(pl.struct(*_SCHEMA)).filter(differs("time_us", "value", *SENSOR))
 
 
 def rows_by_hour(frame: pl.DataFrame) -> dict[int, int]:
@@ -96,32 +105,39 @@ def landmarks(readings: pl.DataFrame) -> pl.DataFrame:
 
 def hourly(readings: pl.DataFrame) -> pl.DataFrame:
     """The aggregates of distinct readings, by hour and sensor, with times in microseconds."""
-    value = col("value")
+    value, group = col("value"), col("group")
+    # Numbered so that no two groups share a minute.
+    active_minute = pl.when(ACTIVE).then(group * 60 + col("time_us") // 60_000_000 % 60)
     figures = (
         readings.lazy()
         .with_columns(hour=HOUR * HOUR_US)
-        .group_by(differs("hour", *SENSOR).cum_sum().set_sorted().alias("group"))
+        .with_columns(group=differs("hour", *SENSOR).cum_sum().cast(pl.Int64))
+        .with_columns(
+            active=ACTIVE,
+            new_minute=ACTIVE & active_minute.ne_missing(active_minute.forward_fill().shift()),
+            fractional=value != value.floor(),
+        )
+        .group_by(group.set_sorted(), maintain_order=True)
         .agg(
             col(*SENSOR, "hour").first(),
             readings=pl.len(),
-            active_readings=ACTIVE.sum(),
-            active_minutes=(col("time_us") // 60_000_000).filter(ACTIVE).n_unique(),
+            active_readings=col("active").sum(),
+            active_minutes=col("new_minute").sum(),
             min=value.min(),
             max=value.max(),
             total=value.sum(),
-            whole=(value == value.floor()).all(),
+            fractions=col("fractional").sum(),
             last_value=value.last(),
             last_time=col("time_us").last(),
         )
-        .sort("group")
-        .collect()
+        .collect(engine="in-memory")
     )
     mean = (_exact_totals(figures, readings["value"]) / figures["readings"]).alias("mean")
     return (
         figures.with_columns(mean)
-        .with_columns(col("mean").clip(col("min"), col("max")) + 0.0)
+        .with_columns(col("mean").clip(col("min"), col("max")))
         .select(HourlyAggregate.__struct_fields__)
-        .sort("hour", *SENSOR)
+        .sort(pl.struct("hour", *SENSOR))
     )
 
 
@@ -129,7 +145,7 @@ def _exact_totals(figures: pl.DataFrame, values: pl.Series) -> pl.Series:
     """Sums that are rounded once, so that the order of the terms cannot show in the mean."""
     size = pl.max_horizontal(col("min").abs(), col("max").abs()) * col("readings")
     # Whole numbers add up exactly below 2**53, and the mean of equal ones is clipped to them.
-    safe = (col("whole") & (size < 2.0**53)) | (col("min") == col("max"))
+    safe = ((col("fractions") == 0) & (size < 2.0**53)) | (col("min") == col("max"))
     unsafe = figures.select(~safe).to_series()
     if not unsafe.any():
         return figures["total"]

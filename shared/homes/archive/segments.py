@@ -6,6 +6,7 @@ This is the hot path, and does without the columnar library.
 import re
 from collections.abc import Sequence
 from hashlib import blake2b
+from struct import Struct as Packer
 
 import msgspec
 import zstandard
@@ -23,14 +24,23 @@ _NAME = re.compile(rf"{SEGMENTS}[^/]+/\d+-\d+-(\d+)-[0-9a-f]{{24}}")
 
 
 class Columns(Struct, array_like=True, gc=False):
-    home_id: list[str]
-    sensor_id: list[str]
-    sensor_type: list[str]
-    time_us: list[int]
-    value: list[float]
-    enqueued_at: list[float]
+    """Forms that become a data frame without a Python object for each reading."""
+
+    home_id: bytes
+    """A JSON array, as the next two are."""
+    sensor_id: bytes
+    sensor_type: bytes
+    time_us: bytes
+    """Little-endian 64-bit integers."""
+    value: bytes
+    """Little-endian doubles, as the next one is."""
+    enqueued_at: bytes
+
+    def may_hold(self, home_id: str) -> bool:
+        return _to_json(home_id.encode(errors="replace").decode()) in self.home_id
 
 
+_to_json = msgspec.json.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Columns).decode
 
 
@@ -41,19 +51,20 @@ def encode_segment(
 
     The name holds a hash of the content, so a late or repeated write can replace nothing else.
     """
+    count = len(readings)
     packed = msgspec.msgpack.encode(
         Columns(
-            [reading.home_id for reading in readings],
-            [reading.sensor_id for reading in readings],
-            [reading.sensor_type for reading in readings],
-            [reading.time_us for reading in readings],
-            [reading.value for reading in readings],
-            [event.enqueued_at for event in events],
+            _to_json([reading.home_id for reading in readings]),
+            _to_json([reading.sensor_id for reading in readings]),
+            _to_json([reading.sensor_type for reading in readings]),
+            Packer(f"<{count}q").pack(*[reading.time_us for reading in readings]),
+            Packer(f"<{count}d").pack(*[reading.value for reading in readings]),
+            Packer(f"<{count}d").pack(*[event.enqueued_at for event in events]),
         )
     )
     data = _MAGIC + bytes([_VERSION]) + compress(packed)
     covers = covers or range(events[0].sequence_number, events[-1].sequence_number + 1)
-    label = f"{covers.start:012}-{covers.stop - 1}-{len(readings)}-{digest(data)}"
+    label = f"{covers.start:012}-{covers.stop - 1}-{count}-{digest(data)}"
     return folder_of(partition) + label, data
 
 

@@ -13,7 +13,7 @@ from shared.homes.archive import frames
 from shared.homes.archive.manifest import ALL_HOURS, HOUR_US, key_of
 from shared.homes.archive.parts import decode_spans
 from shared.homes.archive.results import HomeHistory, SensorState, StoredReading
-from shared.homes.archive.segments import Columns, decode_segment, digest, folder_of
+from shared.homes.archive.segments import decode_segment, digest, folder_of
 from shared.homes.archive.shelf import READ_ATTEMPTS, MissingBlob, Shelf, Span, each, spans_of
 
 # Estimates of memory, for the cache.
@@ -66,12 +66,12 @@ class Views:
         spans = list(dict.fromkeys(spans_of([*runs, *manifest.recent, manifest.landmarks], keys)))
         sliced = await each(partial(self._rows_in_span, home_id, keys), spans)
         unfolded = await each(partial(self._rows_in_segment, home_id), list(waiting))
-        segments = [columns for columns in unfolded if columns.home_id]
-        sources = spans, segments
+        found = {name: rows for name, rows in zip(waiting, unfolded, strict=True) if rows.height}
+        sources = spans, list(found)
         cached: tuple[object, HomeHistory] | None = self._cache.get(query)
         if cached and cached[0] == sources:
             return cached[1]
-        history = await asyncio.to_thread(_history, query, sliced, segments)
+        history = await asyncio.to_thread(_history, query, [*sliced, *found.values()])
         size_bytes = _FRAME_BYTES + _OBJECT_ROW_BYTES * (len(history.readings) + len(spans))
         self._cache.put(query, (sources, history), size_bytes)
         return history
@@ -84,23 +84,23 @@ class Views:
             self._cache.put((span, home_id), rows, _FRAME_BYTES + _FRAME_ROW_BYTES * rows.height)
         return rows
 
-    async def _rows_in_segment(self, home_id: str, name: str) -> Columns:
-        rows: Columns | None = self._cache.get((name, home_id))
+    async def _rows_in_segment(self, home_id: str, name: str) -> pl.DataFrame:
+        rows: pl.DataFrame | None = self._cache.get((name, home_id))
         if rows is None:
             data = self._cache.get(name) or await self._shelf.read(name)
-            whole = decode_segment(name, data)
+            segment = decode_segment(name, data)
             self._cache.put(name, data, _ENTRY_BYTES + len(data))
-            own = [index for index, found in enumerate(whole.home_id) if found == home_id]
-            rows = Columns(*([column[i] for i in own] for column in structs.astuple(whole)))
-            self._cache.put((name, home_id), rows, 2 * _ENTRY_BYTES + _OBJECT_ROW_BYTES * len(own))
+            rows, size_bytes = frames.EMPTY, _ENTRY_BYTES
+            if segment.may_hold(home_id):
+                rows = frames.from_segments([segment]).filter(frames.of_home(home_id))
+                size_bytes = _FRAME_BYTES + _FRAME_ROW_BYTES * rows.height
+            self._cache.put((name, home_id), rows, size_bytes)
         return rows
 
 
-def _history(
-    query: _Query, sliced: Sequence[pl.DataFrame], segments: Sequence[Columns]
-) -> HomeHistory:
+def _history(query: _Query, found: Sequence[pl.DataFrame]) -> HomeHistory:
     kept = frames.in_hours(range(query.first_kept_hour, ALL_HOURS.stop))
-    rows = pl.concat([*sliced, frames.from_segments(segments)])
+    rows = pl.concat([frames.EMPTY, *found])
     visible = known = frames.distinct(rows.filter(frames.of_home(query.home_id), kept))
     if query.enqueued_since_us is not None:
         visible = visible.filter(col("enqueued_us") >= query.enqueued_since_us)

@@ -1,0 +1,233 @@
+"""What the rollup writes, keeps and refuses."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from random import Random
+
+import polars as pl
+import pytest
+import zstandard
+
+from shared.consumer.errors import StoredDataError
+from shared.consumer.ports import ANY_VERSION, Blob
+from shared.homes.archive import Layout, RolledUp
+from shared.simulation.loop import EPOCH, run_virtually, virtual_now
+from shared.simulation.reference import reference_hourly
+from tests.support.archives import (
+    DAY,
+    HOUR,
+    exported,
+    file_everything,
+    names,
+    new_store,
+    open_archive,
+    reading,
+    settle,
+)
+
+
+def fleet(seconds, homes=20):
+    return [reading(seconds, home=f"home-{home}") for home in range(homes)]
+
+
+def test_the_aggregator_runs_without_the_columnar_library():
+    code = "import sys, shared.homes.aggregator; sys.exit('polars' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_an_idle_rollup_writes_nothing():
+    async def main():
+        store = new_store()
+        archive = open_archive(store)
+        assert await archive.roll_up() == RolledUp(0, 0, finished=True)
+        assert not store.blobs
+        await settle(store, fleet(0))
+        await file_everything(archive)
+        store.requests.clear()
+        await archive.roll_up()
+        assert store.requests == {"list": 1, "read": 1}
+
+    run_virtually(main())
+
+
+def test_a_folded_segment_stays_for_the_grace_period():
+    async def main():
+        store = new_store()
+        archive, name = open_archive(store), await settle(store, fleet(0))
+        assert await archive.roll_up() == RolledUp(1, 20, finished=True)
+        await asyncio.sleep(44)
+        assert await archive.roll_up() == RolledUp(0, 0, finished=True)
+        assert name in store.blobs
+        await asyncio.sleep(2)
+        await archive.roll_up()
+        assert name not in store.blobs
+
+    run_virtually(main())
+
+
+def test_a_rollup_out_of_time_stops_and_another_instance_resumes():
+    async def main():
+        store, readings = new_store(), [r for n in range(3) for r in fleet(-n, homes=40)]
+        for first in range(0, 120, 40):
+            await settle(store, readings[first : first + 40])
+        calls = [await open_archive(store).roll_up(budget_seconds=0)]
+        while not calls[-1].finished:
+            calls.append(await open_archive(store).roll_up(budget_seconds=0))
+        assert [call.segments for call in calls if call.segments] == [1, 1, 1]
+        assert await exported(open_archive(store)) == reference_hourly(readings)
+
+    run_virtually(main())
+
+
+def test_filed_parts_are_ordinary_parquet_with_a_row_group_for_each_slice():
+    async def main():
+        store, readings = new_store(), fleet(0.5, homes=200)
+        await settle(store, readings, enqueued_at=EPOCH + 2)
+        await file_everything(open_archive(store, Layout(slice_rows=10, settle_seconds=0)))
+        [name] = names(store, "days/2026-03-01/hour-00")
+        table = pl.read_parquet(store.blobs[name].data)
+        assert sorted(table["home_id"]) == sorted(each.home_id for each in readings)
+        assert table["home_key"].is_sorted()
+        assert {time.timestamp() for time in table["timestamp"]} == {EPOCH + 0.5}
+        assert {time.timestamp() for time in table["enqueued_time"]} == {EPOCH + 2}
+
+    run_virtually(main())
+
+
+def test_one_homes_late_days_do_not_rewrite_the_fleets():
+    async def main():
+        store = new_store()
+        archive = open_archive(store, Layout(slice_rows=20))
+        on_time = [r for day in (1, 2, 3) for r in fleet(-day * DAY, homes=50)]
+        late = [reading(-day * DAY + n, home="late") for day in (1, 2, 3) for n in range(5)]
+        await settle(store, on_time)
+        await file_everything(archive)
+        hours = [name for name in store.blobs if "/hour-" in name]
+        await settle(store, late)
+        await file_everything(archive)
+        assert len(hours) == 3
+        assert [name for name in store.blobs if "/hour-" in name] == hours
+        assert await exported(archive) == reference_hourly(on_time + late)
+
+    run_virtually(main())
+
+
+@pytest.mark.slow
+def test_readings_scattered_over_more_days_than_one_job_takes_are_all_filed():
+    async def main():
+        store, random = new_store(), Random(0)
+        readings = [reading(-random.randrange(700_000) * DAY) for _ in range(300)]
+        readings.append(reading(-62_135_596_800 - EPOCH))
+        archive = open_archive(store, Layout())
+        await settle(store, readings)
+        await file_everything(archive)
+        assert all("landmarks" in name for name in names(store, "recent"))
+        assert await exported(archive) == reference_hourly(readings)
+
+    run_virtually(main())
+
+
+def test_retention_hides_hours_at_once_and_deletes_them_even_when_nothing_arrives():
+    async def main():
+        store = new_store()
+        archive = open_archive(store, retention_days=2)
+        old, newer = reading(-DAY, sensor="old"), reading(3 * HOUR)
+        await settle(store, [old, newer])
+        await asyncio.sleep(4 * HOUR)
+        await file_everything(archive)
+        assert await exported(archive) == reference_hourly([old, newer])
+        await asyncio.sleep(DAY)
+        assert await exported(archive) == reference_hourly([newer])
+        view = await archive.home("h", start=EPOCH - DAY, end=virtual_now())
+        assert [sensor.sensor_id for sensor in view.sensors] == ["front"]
+        await settle(store, [old])  # From an aggregator whose clock is behind.
+        await asyncio.sleep(2 * DAY)
+        await file_everything(archive)
+        assert list(store.blobs) == ["archive/manifest.json.zst"]
+
+    run_virtually(main())
+
+
+def test_blobs_of_others_are_left_alone():
+    async def main():
+        store = new_store()
+        foreign = {
+            "archive/segments/0",
+            "archive/recent/notes",
+            "archive/days/2026-03-01/a.parquet",
+        }
+        for name in foreign:
+            await store.put(name, b"", etag=ANY_VERSION)
+        await settle(store, fleet(0))
+        await file_everything(open_archive(store))
+        assert foreign <= set(store.blobs)
+
+    run_virtually(main())
+
+
+def flipped(data):
+    return data[:40] + bytes([data[40] ^ 1]) + data[41:]
+
+
+def newer(data):
+    return zstandard.compress(json.dumps({"version": 2, "recent": "other"}).encode())
+
+
+@pytest.mark.parametrize(
+    ("prefix", "change", "cause"),
+    [
+        ("manifest", flipped, "damaged"),
+        ("manifest", lambda data: b"", "damaged"),
+        ("manifest", newer, "deploy the newer release"),
+        ("manifest", None, "missing"),
+        ("days/2026-03-01/catalog", newer, "deploy the newer release"),
+        ("days/2026-03-01/catalog", None, "missing"),
+        ("days/2026-03-01/rest", flipped, "checksum"),
+        ("days/2026-03-01/rest", lambda data: data[:9], "cut short"),
+        ("days/2026-03-01/rest", None, "missing"),
+    ],
+)
+def test_a_damaged_newer_or_missing_blob_is_named_and_nothing_is_lost(prefix, change, cause):
+    async def main():
+        store = new_store()
+        await settle(store, [reading(0)])
+        await file_everything(open_archive(store))
+        await settle(store, [reading(1)])
+        [name] = names(store, prefix)
+        sound = store.blobs.pop(name)
+        if change:
+            store.blobs[name] = Blob(change(sound.data), sound.etag)
+        broken = store.blobs.get(name)
+        for attempt in (
+            exported,
+            file_everything,
+            lambda archive: archive.home("h", start=EPOCH, end=EPOCH + HOUR),
+        ):
+            with pytest.raises(StoredDataError, match=f"{name}.*{cause}"):
+                await attempt(open_archive(store))
+        assert store.blobs.get(name) is broken
+        store.blobs[name] = sound
+        assert await exported(open_archive(store)) == reference_hourly([reading(0), reading(1)])
+
+    run_virtually(main())
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(flipped, "damaged"), (lambda data: b"", "damaged"), (lambda data: b"HWS\2", "newer")],
+)
+def test_an_unreadable_segment_is_reported_and_kept_while_the_others_are_folded(change, cause):
+    async def main():
+        store = new_store()
+        archive, bad = open_archive(store), await settle(store, fleet(0))
+        await settle(store, fleet(1))
+        await store.put(bad, change(store.blobs[bad].data), etag=ANY_VERSION)
+        for attempt in archive.roll_up, archive.roll_up, lambda: exported(archive):
+            with pytest.raises(StoredDataError, match=f"{bad}.*{cause}"):
+                await attempt()
+            await asyncio.sleep(60)
+        assert names(store, "segments") == [bad]
+
+    run_virtually(main())

@@ -1,0 +1,40 @@
+from shared.consumer import Batch, Event
+from shared.consumer.ports import ANY_VERSION
+from shared.homes.aggregator import build_aggregator
+from shared.simulation.loop import EPOCH, run_virtually
+from shared.simulation.reference import reference_hourly
+from tests.support.archives import DAY, exported, new_store, open_archive, reading
+
+
+async def handle(readings, covers, retention_days=None):
+    aggregator = build_aggregator(clock=lambda: EPOCH + 1_800, retention_days=retention_days)
+    batch = Batch([Event(7 + n, EPOCH + n, b"") for n in range(len(readings))], "0", 0.0, covers)
+    await aggregator.handlers["store_readings"].function(readings, batch)
+    return batch
+
+
+def test_a_batch_is_one_segment_that_names_its_range_and_is_the_same_each_time():
+    readings = [reading(0), reading(1)]
+    first, again, selection = (
+        run_virtually(handle(readings, covers))._blobs for covers in [range(5, 20)] * 2 + [None]
+    )
+    assert len(first) == 1
+    assert first == again
+    assert first[0][0].startswith("archive/segments/0/000000000005-19-2-")
+    assert selection[0][0].startswith("archive/segments/0/000000000007-8-2-")
+
+
+def test_only_readings_for_purged_hours_are_rejected():
+    async def main():
+        readings = [reading(-DAY - 0.000001), reading(-DAY), reading(0)]
+        batch, store = await handle(readings, None, retention_days=1), new_store()
+        await store.put(*batch._blobs[0], etag=ANY_VERSION)
+        archive = open_archive(store)
+        assert list(batch._rejected) == [0]
+        assert "purged" in str(batch._rejected[0])
+        assert await exported(archive) == reference_hourly(readings[1:])
+        history = await archive.home("h", start=EPOCH - DAY, end=EPOCH + 1)
+        assert [found.enqueued_at for found in history.readings] == [EPOCH + 1, EPOCH + 2]
+        assert (await handle(readings[:1], None, retention_days=1))._blobs == []
+
+    run_virtually(main())

@@ -1,0 +1,95 @@
+"""An archive on a store in memory, for tests on the virtual loop."""
+
+import asyncio
+from random import Random
+
+from shared.consumer import Event, Unavailable
+from shared.consumer.ports import ANY_VERSION
+from shared.homes.archive import Archive, Layout
+from shared.homes.archive.segments import encode_segment
+from shared.homes.readings import Reading
+from shared.simulation.loop import EPOCH, virtual_now
+from shared.simulation.memory import MemoryStore
+from shared.simulation.reference import in_order
+
+HOUR = 3_600
+DAY = 86_400
+
+TINY = Layout(slice_rows=8, step_rows=40, fan_in=2, filing_seconds=120, settle_seconds=0)
+"""Makes a few dozen readings go through every stage, in several steps and slices."""
+
+
+def reading(seconds, value=1.0, home="h", sensor="front", kind="door"):
+    """A reading from so many seconds after the virtual clock's start."""
+    return Reading(home, sensor, kind, round((EPOCH + seconds) * 1e6), float(value))
+
+
+def new_store():
+    return MemoryStore(virtual_now)
+
+
+def open_archive(store, layout=TINY, skew_seconds=0.0, **options):
+    async def partition_of(home_id):
+        return "0"
+
+    return Archive(
+        store,
+        clock=lambda: virtual_now() + skew_seconds,
+        random=Random(0),
+        partition_of=partition_of,
+        layout=layout,
+        **options,
+    )
+
+
+async def settle(store, readings, partition="0", enqueued_at=None):
+    """Store a batch as the aggregator does, and give the segment's name."""
+    events = [Event(n, enqueued_at or virtual_now(), b"") for n in range(len(readings))]
+    name, data = encode_segment(partition, None, readings, events)
+    await store.put(name, data, etag=ANY_VERSION)
+    return name
+
+
+async def file_everything(archive):
+    """Fold, wait until filing is due, file, and delete what that replaced."""
+    for seconds in 0, HOUR, 60:
+        await asyncio.sleep(seconds)
+        assert (await archive.roll_up()).finished
+
+
+async def exported(archive, **options):
+    return in_order([row async for chunk in archive.hourly(**options) for row in chunk])
+
+
+def names(store, prefix):
+    return sorted(name for name in store.blobs if name.startswith(f"archive/{prefix}"))
+
+
+class Through:
+    """A store whose every request goes through `around(method, name, send)`."""
+
+    def __init__(self, store, around):
+        self._store, self._around = store, around
+
+    def __getattr__(self, method):
+        def request(name, *args, **options):
+            return self._around(
+                method, name, lambda: getattr(self._store, method)(name, *args, **options)
+            )
+
+        return request
+
+
+def unreliable(store, random, failure_rate):
+    """Requests take their time, now and then minutes, and fail before or after they land."""
+
+    async def around(method, name, send):
+        for landed in False, True:
+            await asyncio.sleep(random.choices([0, random.random(), 200], [50, 49, 1])[0])
+            if random.random() < failure_rate:
+                raise Unavailable("the store is down")
+            if not landed:
+                result = await send()
+        return result
+
+    return Through(store, around)
