@@ -155,6 +155,8 @@ def _read(kind: type[S], environ: Mapping[str, str], prefix: str) -> S:
     for field in structs.fields(kind):
         name = prefix + field.name.upper()
         if text := environ.get(name, "").strip():
+            if text.startswith("@Microsoft.KeyVault("):
+                raise SettingError(f"{name} is a Key Vault reference that Azure could not resolve")
             choices = _choices(field.type)
             try:
                 text = text.lower() if choices else text

@@ -88,6 +88,7 @@ class Consumer(Generic[T]):
         self.name = _checked_name(name)
         self.hub = hub
         self.decode: Decode[T] = decode or model_decoder(model)
+        self.decodes = decode is not None or model is not bytes
         self.avro_schema = avro_schema
         self.order_key = order_key
         self.compacted = compacted

@@ -1,0 +1,115 @@
+"""The idempotency keys that a lane has handled: 16 bytes each, stored and forgotten by chunks."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from hashlib import blake2b
+
+from shared.consumer import stored
+from shared.consumer.cursor import Cursor, KeyChunk
+from shared.consumer.ledger import Ledger
+from shared.consumer.policy import Policy
+from shared.consumer.ports import BlobStore
+
+DIGEST_BYTES = 16
+KEYS_VERSION = 1
+_MAGIC = b"HWKEYS"
+_CHUNK_KEYS = 4_096
+_CHUNKS_PER_WINDOW = 16
+_PARALLEL_READS = 16
+
+
+def digest(key: str) -> bytes:
+    return blake2b(key.encode(errors="surrogatepass"), digest_size=DIGEST_BYTES).digest()
+
+
+class KeyWindow:
+    """Digests sit in 4,096 byte strings, oldest first: a quarter of the memory of a set."""
+
+    def __init__(self, store: BlobStore, policy: Policy) -> None:
+        self._store, self._policy = store, policy
+        self._buckets: dict[int, bytearray] = defaultdict(bytearray)
+        self._chunks: dict[str, bytes] = {}
+        self._cursor: Cursor | None = None
+        self._forgotten: list[str] = []
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._buckets.get(key[0] << 4 | key[1] & 15, b"")
+
+    async def load(self, cursor: Cursor, now: float) -> None:
+        """Hold the keys of `cursor`, less those that have left the window."""
+        if cursor is not self._cursor:
+            self._cursor, self._forgotten = None, []
+            names = [chunk.name for chunk in cursor.key_chunks]
+            missing = [name for name in names if name not in self._chunks]
+            for start in range(0, len(missing), _PARALLEL_READS):
+                await asyncio.gather(*map(self._read, missing[start : start + _PARALLEL_READS]))
+            self._chunks = {name: self._chunks[name] for name in names}
+            self._buckets.clear()
+            for keys in (*self._chunks.values(), cursor.recent_keys):
+                self._index(_split(keys))
+            self._cursor = cursor
+        self._forget(cursor, now)
+
+    def reset(self) -> None:
+        """Call after changing a cursor's keys by other means."""
+        self._cursor = None
+
+    def add(self, cursor: Cursor, ledger: Ledger, keys: list[bytes], now: float) -> None:
+        self._index(keys)
+        since = cursor.recent_keys_span[0] if cursor.recent_keys else now
+        cursor.recent_keys += b"".join(keys)
+        cursor.recent_keys_span = (since, now)
+        count = len(cursor.recent_keys) // DIGEST_BYTES
+        policy = self._policy
+        if (
+            count >= min(_CHUNK_KEYS, policy.idempotency_window_keys / _CHUNKS_PER_WINDOW)
+            or now - since >= policy.idempotency_window_seconds / _CHUNKS_PER_WINDOW
+        ):
+            name = ledger.attach("keys", _MAGIC + bytes([KEYS_VERSION]) + cursor.recent_keys)
+            self._chunks[name], cursor.recent_keys = cursor.recent_keys, b""
+            cursor.key_chunks.append(KeyChunk(name, count, now))
+
+    async def delete_forgotten(self, saved: Cursor) -> None:
+        """Call once `saved`, which no longer names them, is in the store."""
+        while self._forgotten and saved is self._cursor:
+            await self._store.delete(self._forgotten.pop())
+
+    def _forget(self, cursor: Cursor, now: float) -> None:
+        oldest = now - self._policy.idempotency_window_seconds
+        chunks = cursor.key_chunks
+        total = sum(chunk.count for chunk in chunks) + len(cursor.recent_keys) // DIGEST_BYTES
+        while chunks and (
+            chunks[0].newest_at < oldest
+            or total - chunks[0].count >= self._policy.idempotency_window_keys
+        ):
+            chunk = chunks.pop(0)
+            total -= chunk.count
+            keys, buckets = self._chunks.pop(chunk.name), self._buckets
+            for high, low in zip(keys[::DIGEST_BYTES], keys[1::DIGEST_BYTES], strict=True):
+                del buckets[high << 4 | low & 15][:DIGEST_BYTES]
+            self._forgotten.append(chunk.name)
+        if not chunks and cursor.recent_keys_span[1] < oldest:
+            cursor.recent_keys = b""
+            self._buckets.clear()
+
+    def _index(self, keys: Iterable[bytes]) -> None:
+        buckets = self._buckets
+        for key in keys:
+            buckets[key[0] << 4 | key[1] & 15] += key
+
+    async def _read(self, name: str) -> None:
+        blob = await self._store.get(name)
+        if blob is None:
+            raise stored.damaged(name, "it is missing")
+        start = len(_MAGIC) + 1
+        if len(blob.data) < start or not blob.data.startswith(_MAGIC):
+            raise stored.damaged(name, "it holds no keys")
+        stored.check_version(name, blob.data[start - 1], KEYS_VERSION)
+        if (len(blob.data) - start) % DIGEST_BYTES:
+            raise stored.damaged(name, "it is cut short")
+        self._chunks[name] = blob.data[start:]
+
+
+def _split(keys: bytes) -> Iterable[bytes]:
+    return (keys[start : start + DIGEST_BYTES] for start in range(0, len(keys), DIGEST_BYTES))
