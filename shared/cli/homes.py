@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
@@ -31,6 +33,8 @@ from shared.homes.home_record import HomeRecord, field_named, parse_record, pars
 
 HomeArgument = Annotated[str, typer.Argument(metavar="ID", help="The home's id.")]
 Rows = list[tuple[str, dict[str, Any]]]
+
+_TIME_FIELDS = ("mode_since", "registered_at")
 
 group = typer.Typer(help="Register, list and delete homes, and make links.", no_args_is_help=True)
 
@@ -144,33 +148,28 @@ def _known_fields(file: Path, encoding: str | None) -> Rows:
 
 
 def _checked(rows: Rows, times: Times) -> list[HomeRecord]:
-    try:
-        return _parsed(rows, times)
-    except Ambiguous:
-        times.settle()  # Another row may have shown which way round the dates are.
-        return _parsed(rows, times)
-
-
-def _parsed(rows: Rows, times: Times) -> list[HomeRecord]:
+    for _, fields in rows:  # Any one date may show which way round they all are.
+        for name in _TIME_FIELDS:
+            if isinstance(text := fields.get(name), str):
+                with suppress(Ambiguous):
+                    times.read(text)
+    times.settle()
     records, faults = [], []
     for place, fields in rows:
         try:
             records.append(parse_record(fields | _respelt(fields, times)))
         except (BadEvent, InputError) as error:
-            faults.append((place, error))
-    if not faults:
-        return records
-    place, first = faults[0]
-    more = f" (and {counted(len(faults) - 1, 'more bad record')})" if faults[1:] else ""
-    kind = Ambiguous if any(isinstance(error, Ambiguous) for _, error in faults) else InputError
-    raise kind(f"{place}: {first}{more}")
+            faults.append(f"{place}: {error}")
+    if faults:
+        more = f" (and {counted(len(faults) - 1, 'more bad record')})" if faults[1:] else ""
+        raise InputError(faults[0] + more)
+    return records
 
 
 def _respelt(fields: dict[str, Any], times: Times) -> dict[str, Any]:
     """What a spreadsheet holds as text, in the form that JSON has for it."""
-    readers = {
-        "mode_since": times.read,
-        "registered_at": times.read,
+    readers: dict[str, Callable[[str], object]] = {
+        **dict.fromkeys(_TIME_FIELDS, times.read),
         "sensors": _sensor_names,
         "mode_history": _json_cell,
     }

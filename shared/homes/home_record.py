@@ -20,6 +20,7 @@ MAX_ID_CHARACTERS = 128
 """The longest partition key that Event Hubs takes."""
 MAX_NAME_CHARACTERS = 200
 MAX_SENSORS = 500
+MAX_SENSORS_BYTES = 256 * 1024
 MAX_MODE_CHANGES = 2_000
 
 _MODES: dict[str, Mode] = {mode: mode for mode in get_args(Mode)}
@@ -181,11 +182,14 @@ def _sensors(value: object) -> dict[str, str]:
         raise _wrong("sensors", value, 'names by sensor id, such as {"front": "Front door"}')
     if len(value) > MAX_SENSORS:
         raise BadEvent(f"sensors has {len(value):,} names, and the limit is {MAX_SENSORS}")
-    return {
+    names = {
         parse_id(sensor_id, "a sensor's id"): _text(name, "a sensor's name", MAX_NAME_CHARACTERS)
         for sensor_id, name in value.items()
         if name is not None and name != ""
     }
+    if (size_bytes := len(msgspec.json.encode(names))) > MAX_SENSORS_BYTES:
+        raise BadEvent(f"sensors takes {size_bytes:,} bytes; the limit is {MAX_SENSORS_BYTES:,}")
+    return names
 
 
 def _history(value: object) -> tuple[ModeChange, ...]:

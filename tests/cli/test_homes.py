@@ -1,0 +1,68 @@
+import pytest
+
+HOME = {
+    "home_id": "007",
+    "name": "Café, [bold]rue[/] Haute",
+    "timezone": "Europe/Paris",
+    "mode": "away",
+    "mode_since": "2026-03-02T10:15:00Z",
+    "registered_at": "2026-01-25T00:00:00Z",
+    "sensors": {"frontDoor": "Front door", "hall": "Hall"},
+    "mode_history": [],
+}
+SHEET = (
+    "\ufeffOur homes\r\n\r\n"
+    "Home ID;Name;Time zone;Mode;Mode since (UTC);Registered at;Sensors;Notes\r\n"
+    "007;Café, [bold]rue[/] Haute;Europe/Paris;Away;02/03/2026 10:15;25/01/2026 00:00;"
+    '"frontDoor=Front door; hall=Hall";x\r\n;;;;;;;\r\n'
+)
+
+
+def test_a_spreadsheet_gives_the_same_home_as_json(cli):
+    assert cli("homes", "put", cli.write("a.jsonl", [HOME]), "--json").json == [HOME]
+    cli("homes", "delete", "007")
+    result = cli("homes", "put", cli.write("a.csv", SHEET))
+    assert result.stdout == "Put 1 home: 1 away.\n"
+    assert "Ignored, as no field of a home: notes" in result.stderr
+    assert cli("homes", "list", "--json").json == [HOME]
+    assert HOME["name"] in cli("homes", "list").stdout
+
+
+def test_a_second_put_keeps_the_past_and_the_list_can_be_put_back(cli):
+    cli("homes", "put", cli.write("a.jsonl", [HOME | {"mode_since": "2026-01-26T00:00:00Z"}]))
+    cli("homes", "put", "-", stdin=b'{"home_id": "007"}\n')
+    listed = cli("homes", "list", "--json")
+    [home] = listed.json
+    assert (home["mode"], home["registered_at"]) == ("disarmed", HOME["registered_at"])
+    assert home["mode_history"] == [{"mode": "away", "since": "2026-01-26T00:00:00Z"}]
+    assert cli("homes", "put", "-", "--json", stdin=listed.stdout_bytes).json == [home]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("home_id,mode\na,away\nb,armed\nc,on\n", "line 3: mode must be disarmed, home or away"),
+        ("home_id,mode\na,away\n,home\n", "line 3: home_id is missing"),
+        ("home_id,mode_since\na,01/02/2026 10:00\n", "pass --dates dmy or --dates mdy"),
+        ("home_id,sensors\na,front=Door, hall=Hall\n", "line 2 has more cells"),
+        ('home_id,sensors\na,"front=Door, hall=Hall"\n', "front=Front door; hall=Hall"),
+        ("home_id,mode\n", "holds no homes"),
+    ],
+)
+def test_a_bad_file_names_the_cause_and_changes_nothing(cli, content, cause):
+    assert cause in cli("homes", "put", cli.write("a.csv", content), code=1).stderr
+    assert cli("homes", "list", "--json").json == []
+
+
+def test_options_settle_a_time_that_is_ambiguous(cli):
+    path = cli.write("a.csv", "home_id,mode_since\na,01/02/2026 10:00\n")
+    result = cli("homes", "put", path, "--dates", "dmy", "--timezone", "Asia/Tokyo", "--json")
+    assert result.json[0]["mode_since"] == "2026-02-01T01:00:00Z"
+
+
+def test_only_a_home_that_exists_has_a_link(cli):
+    cli("homes", "put", cli.write("a.jsonl", [HOME]))
+    assert cli("homes", "link", "007").stdout.startswith("http://localhost:7071/api/home#token=")
+    assert cli("homes", "delete", "007").stdout == "Deleted 007.\n"
+    assert cli("homes", "delete", "007").stdout == "There was no home 007.\n"
+    assert "there is no home '007'" in cli("homes", "link", "007", code=1).stderr
