@@ -1,16 +1,8 @@
-"""Event Hubs clients with a deadline. All use of the SDK's private parts is in this file.
+"""Event Hubs clients that can be relied on. All use of the SDK's private parts is here."""
 
-As shipped, a client is not thread-safe, opens a connection for each question about a hub, and can
-wait for ever at several points. So each lives in a thread of its own, its *lane*, and a call that
-overruns has its sockets cut.
-"""
-
-import asyncio
-import queue
 import socket
-import threading
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+import time
+from collections.abc import ItemsView
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
@@ -19,9 +11,13 @@ from azure.eventhub import EventData, EventHubConsumerClient, EventHubProducerCl
 from azure.eventhub._transport._pyamqp_transport import PyamqpTransport
 
 from shared.cloud.connections import HubConnection
+from shared.cloud.messages import to_event
+from shared.consumer.ports import Event
 
 T = TypeVar("T")
 Client = TypeVar("Client", EventHubConsumerClient, EventHubProducerClient)
+
+_QUESTIONS_A_CONNECTION = 5_000  # The SDK gives credit for 10,000 answers, and never renews it.
 
 
 class Wires(PyamqpTransport):
@@ -30,19 +26,24 @@ class Wires(PyamqpTransport):
     def __init__(self) -> None:
         self._opened: list[Any] = []
         self._management: Any = None
+        self._questions = 0
         self.is_cut = False
 
     def create_mgmt_client(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
-        if self._management is None or self.is_cut:
-            self._management = self._track(super().create_mgmt_client(*args, **options))
-            self._management.close = lambda: None  # The SDK would, after each question.
+        """One connection for all questions about the hub, in place of one for each."""
+        if self._questions % _QUESTIONS_A_CONNECTION == 0 or self.is_cut:
+            _close(self._management)
+            create: Any = super().create_mgmt_client
+            self._management = self._track(create(*args, **options))
+            self._management.close = lambda: None
+        self._questions += 1
         return self._management
 
     def create_send_client(self, **options: Any) -> Any:  # type: ignore[override]
         return self._track(super().create_send_client(**options))
 
     def create_receive_client(self, **options: Any) -> Any:  # type: ignore[override]
-        # The keep-alive thread would read the same socket as the lane, with no lock around both.
+        # The keep-alive thread would read the same socket as the receiver, and could reorder it.
         options["keep_alive_interval"] = 0
         return self._track(super().create_receive_client(**options))
 
@@ -55,14 +56,21 @@ class Wires(PyamqpTransport):
 
     def close(self) -> None:
         for client in self._opened:
-            with suppress(Exception):
-                type(client).close(client)
+            _close(client)
 
     def _track(self, client: T) -> T:
         if self.is_cut:
             raise ConnectionAbortedError("the call was given up")
         self._opened = [*(old for old in self._opened if old._connection), client]
         return client
+
+
+def _close(amqp_client: Any) -> None:
+    """It may be absent, closed or broken, and then its own close stops short of the socket."""
+    with suppress(Exception):
+        type(amqp_client).close(amqp_client)
+    with suppress(Exception):
+        amqp_client._connection.close()
 
 
 class Line:
@@ -89,9 +97,9 @@ class Line:
 
     def _client(self, kind: type[Client], **options: Any) -> Client:
         if kind not in self._clients:
-            client = new_client(kind, self._connection, self._hub, retry_total=0, **options)
+            options |= {"retry_total": 0, "amqp_transport": self.wires}
+            client = new_client(kind, self._connection, self._hub, **options)
             client._config.backoff_factor = 0  # It sleeps even when it will not try again.
-            client._amqp_transport = self.wires
             self._clients[kind] = client
         found: Client = self._clients[kind]
         return found
@@ -104,7 +112,7 @@ class Receiver:
         self, client: EventHubConsumerClient, group: str, partition: str, start: int | datetime
     ) -> None:
         self._arrived: list[EventData] = []
-        self._link = client._create_consumer(
+        self._link: Any = client._create_consumer(
             group,
             partition,
             start,
@@ -115,13 +123,14 @@ class Receiver:
 
     @property
     def is_attached(self) -> bool:
-        return self._link.handler_ready
+        return bool(self._link.handler_ready)
 
-    def pull(self) -> list[EventData]:
+    def pull(self) -> list[Event]:
         """What has arrived, after a short wait at most."""
         self._link.receive(batch=True, max_batch_size=1_000_000)
-        arrived, self._arrived[:] = self._arrived[:], []
-        return arrived
+        events = [to_event(received) for received in self._arrived]
+        self._arrived.clear()
+        return events
 
 
 def new_client(kind: type[Client], connection: HubConnection, hub: str, **options: Any) -> Client:
@@ -132,98 +141,47 @@ def new_client(kind: type[Client], connection: HubConnection, hub: str, **option
     )
 
 
-class _Call:
-    def __init__(self, work: Callable[[Line], Any]) -> None:
-        self.work = work
-        self.future: Future[Any] = Future()
-        self.line: Line | None = None
+class Balancer:
+    """A client that shares a hub's partitions with others, and shows that it is still going."""
+
+    def __init__(self, connection: HubConnection, hub: str, **options: Any) -> None:
+        self.wires = Wires()
+        self.client = new_client(
+            EventHubConsumerClient,
+            connection,
+            hub,
+            retry_total=0,  # Its own reconnection repeats events, in the middle of a batch.
+            socket_timeout=0.01,  # It polls partitions in turn, and waits this long at each.
+            idle_timeout=120,
+            amqp_transport=self.wires,
+            **options,
+        )
+        self._receivers = _Receivers()
+        self.client._event_processors = _Processors(self._receivers)
+
+    @property
+    def stuck_seconds(self) -> float:
+        """How long the present round of the partitions has taken."""
+        return time.monotonic() - self._receivers.visited_at
 
 
-class Lanes:
-    """Runs the calls of one name in turn, on one line, which is closed once it has been idle."""
+class _Receivers(dict[str, Any]):
+    """The processor loops over this without a pause, so it would spin while it owns nothing."""
 
-    def __init__(self, connection: HubConnection, hub: str, *, idle_seconds: float) -> None:
-        self._new_line = lambda: Line(connection, hub)
-        self._idle_seconds = idle_seconds
-        self._lock = threading.Lock()
-        self._queues: dict[Hashable, queue.SimpleQueue[_Call | None]] = {}
-        self._ends: set[Future[None]] = set()
+    def __init__(self) -> None:
+        self.visited_at = time.monotonic()
 
-    async def run(self, name: Hashable, work: Callable[[Line], T]) -> T:
-        """Cancelling this, as a timeout does, ends the work too."""
-        call = _Call(work)
-        with self._lock:
-            calls = self._queues.get(name) or self._start(name)
-            calls.put(call)
-        try:
-            result: T = await asyncio.wrap_future(call.future)
-        except asyncio.CancelledError:
-            with self._lock:
-                if not call.future.cancel() and call.line:
-                    call.line.wires.cut()
-                    self._retire(name, calls)  # A name lookup, say, cannot be cut short.
-            raise
-        return result
+    def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
+        self.visited_at = time.monotonic()
+        if not self:
+            time.sleep(0.1)
+        return super().items()
 
-    async def close(self) -> None:
-        with self._lock:
-            for name, calls in list(self._queues.items()):
-                self._retire(name, calls)
-            ends = [asyncio.wrap_future(end) for end in self._ends]
-        if ends:
-            await asyncio.wait(ends, timeout=2)
 
-    def _start(self, name: Hashable) -> "queue.SimpleQueue[_Call | None]":
-        calls = self._queues[name] = queue.SimpleQueue()
-        end: Future[None] = Future()
-        self._ends.add(end)
-        # A daemon, so that a call that never returns cannot keep the process from ending.
-        threading.Thread(
-            target=self._serve, args=(name, calls, end), name=f"hub {name}", daemon=True
-        ).start()
-        return calls
+class _Processors(dict[Any, Any]):
+    def __init__(self, receivers: _Receivers) -> None:
+        self._receivers = receivers
 
-    def _retire(self, name: Hashable, calls: "queue.SimpleQueue[_Call | None]") -> None:
-        if self._queues.get(name) is calls:
-            del self._queues[name]
-            calls.put(None)
-
-    def _serve(
-        self, name: Hashable, calls: "queue.SimpleQueue[_Call | None]", end: "Future[None]"
-    ) -> None:
-        line = self._new_line()
-        while True:
-            try:
-                call = calls.get(timeout=self._idle_seconds)
-            except queue.Empty:
-                with self._lock:
-                    self._retire(name, calls)
-                continue
-            if call is None:
-                break
-            if not self._perform(call, line):
-                line.wires.close()
-                line = self._new_line()
-        line.wires.close()
-        with self._lock:
-            self._ends.discard(end)
-        end.set_result(None)
-
-    def _perform(self, call: _Call, line: Line) -> bool:
-        """Whether the line can serve again."""
-        with self._lock:
-            if not call.future.set_running_or_notify_cancel():
-                return True
-            call.line = line
-        result, failure = None, None
-        try:
-            result = call.work(line)
-        except Exception as error:
-            failure = error
-        with self._lock:
-            call.line = None
-        if failure:
-            call.future.set_exception(failure)
-        else:
-            call.future.set_result(result)
-        return failure is None and not line.wires.is_cut
+    def __setitem__(self, key: Any, processor: Any) -> None:
+        processor._consumers = self._receivers
+        super().__setitem__(key, processor)

@@ -1,22 +1,24 @@
 """The `BlobStore` port on azure-storage-blob."""
 
+from __future__ import annotations
+
 import asyncio
 import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from azure.core import MatchConditions
 from azure.core.exceptions import AzureError, HttpResponseError
-from azure.storage.blob import ContainerClient, LinearRetry
-from requests import RequestException, Session
-from requests.adapters import HTTPAdapter
 
 from shared.cloud.connections import StorageConnection
 from shared.cloud.limits import check_blob_name, check_range
 from shared.consumer.errors import Conflict, Unavailable
 from shared.consumer.ports import ANY_VERSION, Blob, BlobInfo
+
+if TYPE_CHECKING:
+    from azure.storage.blob import ContainerClient
 
 T = TypeVar("T")
 
@@ -146,7 +148,7 @@ class AzureStore:
                 return await asyncio.wrap_future(call)
         except TimeoutError:
             reason = f"no answer in {self._timeout_seconds:g} s"
-        except (AzureError, RequestException) as error:
+        except (AzureError, OSError) as error:  # The SDK lets some of requests' own through.
             reason = _reason(error)
         raise Unavailable(
             f"cannot {action} in the container {self._container} of {self._connection.account}: "
@@ -166,6 +168,10 @@ def container_client(
     connection: StorageConnection, container: str, *, timeout_seconds: float = 60.0
 ) -> ContainerClient:
     """A client whose three tries fit in the timeout. By default its waits alone take 84 s."""
+    from azure.storage.blob import ContainerClient, LinearRetry
+    from requests import Session
+    from requests.adapters import HTTPAdapter
+
     session = Session()
     for scheme in ("http://", "https://"):
         session.mount(scheme, HTTPAdapter(pool_maxsize=_CALLS_AT_ONCE))

@@ -1,22 +1,26 @@
 """The `Hub` port on azure-eventhub. `docs/adapters.md` lists what it assumes of the service."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
-from azure.eventhub import EventDataBatch
-
-from shared.cloud.amqp import Lanes, Line, Receiver
 from shared.cloud.connections import HubConnection
-from shared.cloud.messages import into_batches, to_event
+from shared.cloud.lanes import Lanes
 from shared.consumer.errors import Unavailable
 from shared.consumer.partitioning import partition_index
 from shared.consumer.ports import Event, HubInfo, Outgoing, PartitionInfo
+
+if TYPE_CHECKING:
+    from azure.eventhub import EventDataBatch
+
+    from shared.cloud.amqp import Line, Receiver
 
 T = TypeVar("T")
 
@@ -48,12 +52,14 @@ class AzureHub:
         *,
         compacted: bool = False,
         timeout_seconds: float = 30.0,
+        patience_seconds: float = 5.0,
         idle_seconds: float = 15.0,
     ) -> None:
         self.name = connection.entity_path or name
         self._where = f"the hub {self.name} on {connection.namespace}"
         self._compacted = compacted
         self._timeout_seconds = timeout_seconds
+        self._patience_seconds = patience_seconds
         self._lanes = Lanes(connection, self.name, idle_seconds=idle_seconds)
         self._progress: WeakKeyDictionary[Receiver, _Progress] = WeakKeyDictionary()
         self._created_at: float | None = None
@@ -208,18 +214,17 @@ class AzureHub:
         self, receiver: Receiver, events: list[Event], limit: int, extent: PartitionInfo
     ) -> None:
         """Receive into `events` until there are enough. Raises rather than leave it empty."""
-        patience_seconds = self._timeout_seconds / 6
         began, size_bytes = time.monotonic(), 0
         while len(events) < limit and size_bytes < _MAX_READ_BYTES:
             if events and events[-1].sequence_number >= extent.next_sequence - 1:
                 return
             if not receiver.is_attached:
                 began = time.monotonic()
-            elif time.monotonic() - began > patience_seconds:
+            elif time.monotonic() - began > self._patience_seconds:
                 if events:
                     return
-                raise _Silence(f"no event came in {patience_seconds:g} s")
-            arrived = [to_event(received) for received in receiver.pull()]
+                raise _Silence(f"no event came in {self._patience_seconds:g} s")
+            arrived = receiver.pull()
             size_bytes += sum(len(event.body) for event in arrived)
             events += arrived
 
@@ -248,6 +253,8 @@ def _reading(group: str, partition: str) -> str:
 def _batches(
     events: Sequence[Outgoing], partition: str | None, limit_bytes: int
 ) -> Iterator[EventDataBatch]:
+    from shared.cloud.messages import into_batches
+
     by_key: dict[str | None, list[Outgoing]] = defaultdict(list)
     for event in events:
         by_key[event.key if partition is None else None].append(event)
