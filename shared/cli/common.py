@@ -7,9 +7,11 @@ events and files can be passed as it is.
 import asyncio
 import logging
 import re
+import signal
 import sys
 import time
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
@@ -196,6 +198,26 @@ def run(coroutine: Coroutine[Any, Any, T], closing: "LoadedApp | None" = None) -
                 await closing.homewatch.close()
 
     return asyncio.run(work())
+
+
+@contextmanager
+def stop_on_signal() -> Iterator[asyncio.Event]:
+    """The first Ctrl-C or SIGTERM sets the event. A second one ends the process at once."""
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    numbers = (signal.SIGINT, signal.SIGTERM)
+
+    def on_signal(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        loop.call_soon_threadsafe(stop.set)
+
+    # Not `loop.add_signal_handler`, which Windows lacks.
+    before = {number: signal.signal(number, on_signal) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 class LogFormatter(logging.Formatter):

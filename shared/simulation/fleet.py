@@ -79,9 +79,11 @@ class Household(msgspec.Struct, frozen=True, gc=False):
     def record(self, at: float) -> dict[str, Any]:
         """The home for the registry, with the mode changes of the day before `at`."""
         now = int(at // 60)
-        local = self._local(now)
+        clocks = {self._local(now), self._local(now - _DAY_MINUTES)}  # Two, if they were changed.
         edges = {self.wakes, self.leaves, self.returns, self.sleeps}
-        minutes = sorted(now - (local - edge) % _DAY_MINUTES for edge in edges)
+        minutes = sorted(
+            {now - (local - edge) % _DAY_MINUTES for edge in edges for local in clocks}
+        )
         changes = [
             {"mode": self.mode_at(minute * 60), "since": f"{_minute_text(minute)}:00Z"}
             for minute in minutes

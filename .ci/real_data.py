@@ -1,0 +1,87 @@
+"""Checks the app against real recordings, on the embedded stack and through the Azure adapters.
+
+    python .ci/real_data.py FOLDER
+
+The folder holds `casas-home.csv`, a month of one home from the CASAS project at Washington State
+University, and `capture-sample.avro`, an Event Hubs Capture file. Neither is part of the project.
+"""
+
+import base64
+import csv
+import io
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import fastavro
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import tests.conftest  # noqa: F401 (clears the user's own connections)
+from tests.broker import Broker
+from tests.support.cli import Cli
+from tests.support.servers import HUBS, Servers, new_storage_account
+
+EXPECTED = {
+    "rows": 2_332,
+    "readings": 61_578,
+    "active readings": 30_788,
+    "active readings of the door": 233,
+    "active minutes": 8_502,
+    "the kitchen's hour": ("420", "210", "32", "0.0", "2011-07-10T18:38:34.635783Z"),
+    "consumers that refuse the captured event": ["aggregates", "router"],
+    "its letters have its body and key": True,
+}
+
+
+def measure(cli: Cli, folder: Path) -> dict[str, object]:
+    for name in "casas-home.csv", "casas-home.csv", "capture-sample.avro":
+        cli.process("send", folder / name, timeout_seconds=600)
+    cli.process("run", "--until-idle", timeout_seconds=700)
+    rows = list(csv.DictReader(io.StringIO(cli.process("export", "--format", "csv").stdout)))
+    [kitchen] = [
+        row
+        for row in rows
+        if (row["sensor_id"], row["hour"]) == ("Kitchen", "2011-07-10T18:00:00Z")
+    ]
+    letters = cli.process("dlq", "list", "--json").json
+    [record] = fastavro.reader(io.BytesIO((folder / "capture-sample.avro").read_bytes()))
+    columns = "readings", "active_readings", "active_minutes", "last_value", "last_time"
+    return {
+        "rows": len(rows),
+        "readings": sum(int(row["readings"]) for row in rows),
+        "active readings": sum(int(row["active_readings"]) for row in rows),
+        "active readings of the door": sum(
+            int(row["active_readings"]) for row in rows if row["sensor_type"] == "door"
+        ),
+        "active minutes": sum(int(row["active_minutes"]) for row in rows),
+        "the kitchen's hour": tuple(kitchen[column] for column in columns),
+        "consumers that refuse the captured event": sorted(one["consumer"] for one in letters),
+        "its letters have its body and key": (
+            {(base64.b64decode(one["body_base64"]), one["key"]) for one in letters}
+            == {(record["Body"], record["SystemProperties"]["x-opt-partition-key"])}
+        ),
+    }
+
+
+def check(stack: str, folder: Path, environ: dict[str, str] | None = None) -> bool:
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        found = measure(Cli(scratch, environ), folder)
+    for name, expected in EXPECTED.items():
+        verdict = "" if found[name] == expected else f"  WRONG: expected {expected}"
+        print(f"{stack}: {name}: {found[name]}{verdict}")
+    print(f"{stack}: took {time.monotonic() - started:.0f} s", flush=True)
+    return found == EXPECTED
+
+
+def main(folder: Path) -> int:
+    embedded = check("embedded", folder)
+    with Broker(HUBS) as broker:
+        azure = check("Azure adapters", folder, Servers(broker, new_storage_account()).environ)
+    return 0 if embedded and azure else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]).resolve()) if len(sys.argv) == 2 else __doc__)

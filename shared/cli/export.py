@@ -1,0 +1,144 @@
+"""`homewatch export`."""
+
+import csv
+import io
+import re
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from enum import StrEnum
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from shared.cli import common
+from shared.cli.common import JsonOption, counted, err, fail
+
+if TYPE_CHECKING:
+    from shared.homes.archive import HourlyAggregate
+
+Chunks = AsyncIterator[list["HourlyAggregate"]]
+
+# Where a spreadsheet could start a cell, even one set to split at semicolons or tabs, and then
+# find a formula.
+_BEFORE_FORMULA = re.compile(
+    r"""(?:^|(?<=[;\t\r\n]))(?=['" ]*[=+\-@\t\r\uff1d\uff0b\uff0d\uff20])"""
+)
+
+
+class Format(StrEnum):
+    CSV = "csv"
+    JSONL = "jsonl"
+    PARQUET = "parquet"
+
+
+def command(
+    format: Annotated[
+        Format | None, typer.Option(show_default="from the name of --out, else csv")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write here, not to stdout.")
+    ] = None,
+    home: Annotated[str | None, typer.Option(metavar="ID", help="Only this home.")] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="From the hour that holds this time, or an age like 7d."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the hourly aggregates of everything that is settled."""
+    if as_json and format not in (None, Format.JSONL):
+        fail(f"--json means --format jsonl, and cannot go with --format {format}", code=2)
+    out = None if str(out) == "-" else out
+    named = {f".{kind}": kind for kind in Format}.get(out.suffix.lower() if out else "")
+    format = Format.JSONL if as_json else format or named or Format.CSV
+    if format is Format.PARQUET and out is None and sys.stdout.isatty():
+        fail("Parquet is not text: pass --out FILE, or redirect the output", code=2)
+    start = None if since is None else common.parse_time(since)
+    loaded = common.open_app()
+    chunks = loaded.homewatch.homes.archive.hourly(home, start)
+    with _target(out) as target:
+        rows = common.run(_export(chunks, format, target), closing=loaded)
+    err.print(f"Exported {counted(rows, 'row')}{f' to {out}' if out else ''}.")
+    if not rows and home is None and since is None:
+        err.print("Events that were sent count once `homewatch run` has processed them.")
+
+
+@contextmanager
+def _target(out: Path | None) -> Iterator[IO[bytes]]:
+    """A file is replaced only by a whole export."""
+    if out is None:
+        yield sys.stdout.buffer
+    elif out.is_symlink() or (out.exists() and not out.is_file()):
+        with out.open("wb") as device:
+            yield device
+    elif not out.parent.is_dir():
+        fail(f"there is no folder {out.parent}")
+    else:
+        partial = out.with_name(f"{out.name}.partial")
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(out)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+async def _export(chunks: Chunks, format: Format, target: IO[bytes]) -> int:
+    from shared.homes.archive import HourlyAggregate, write_hourly_parquet
+
+    rows, on_screen = 0, target.isatty()
+    bar = common.progress()
+    task = bar.add_task("Exporting", total=None)
+
+    async def tallied() -> Chunks:
+        nonlocal rows
+        async for chunk in chunks:
+            rows += len(chunk)
+            bar.update(task, note=counted(rows, "row"))
+            yield chunk
+
+    bar.disable |= on_screen
+    with bar:
+        if format is Format.PARQUET:
+            return await write_hourly_parquet(tallied(), target)
+        if format is Format.CSV:
+            target.write(",".join(HourlyAggregate.__struct_fields__).encode() + b"\r\n")
+        encode = _as_csv if format is Format.CSV else msgspec.json.Encoder().encode_lines
+        async for chunk in tallied():
+            data = encode(chunk)
+            target.write(_for_screen(data) if on_screen else data)
+    return rows
+
+
+def _as_csv(chunk: list["HourlyAggregate"]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        (
+            *map(_as_text, (row.home_id, row.sensor_id, row.sensor_type)),
+            _iso(row.hour),
+            *(row.readings, row.active_readings, row.active_minutes),
+            *(row.min, row.max, row.mean, row.last_value),
+            _iso(row.last_time),
+        )
+        for row in chunk
+    )
+    return text.getvalue().encode()
+
+
+@lru_cache(maxsize=4_096)
+def _as_text(cell: str) -> str:
+    return _BEFORE_FORMULA.sub("'", cell)
+
+
+def _iso(moment: datetime) -> str:
+    return moment.isoformat().replace("+00:00", "Z")
+
+
+def _for_screen(data: bytes) -> bytes:
+    lines = data.decode().replace("\r\n", "\n").split("\n")
+    return "\n".join(map(common.printable, lines)).encode()

@@ -1,0 +1,129 @@
+import base64
+import json
+import subprocess
+import time
+
+import pytest
+
+from shared.consumer.partitioning import partition_index
+
+HEADER = "home_id,sensor_id,sensor_type,timestamp,value\n"
+
+
+def sent(cli, hub="telemetry", *options):
+    events = cli("tail", hub, "--json", *options).json
+    return [event | {"body": base64.b64decode(event["body_base64"])} for event in events]
+
+
+def test_each_line_is_an_event_keyed_by_its_home_if_it_has_one(cli):
+    keys = {
+        b'{"home_id": "a", "value": 1.10}': "a",
+        b'{"HomeId": "b", "value": NaN}': "b",
+        b'[{"homeId": "c"}, 1]': "c",
+        b'{"home_id": "\\ud800"}': None,
+        b'{"home_id": "%s"}' % (b"x" * 129): None,
+        b"\x1f\x8b\x08\x00\xff": None,
+        b"[" * 100_000: None,
+    }
+    result = cli("send", cli.write("in.jsonl", b"\n".join(keys)), "--json")
+    assert result.json == [{"hub": "telemetry", "sent": 7, "too_large": 0}]
+    assert {event["body"]: event["key"] for event in sent(cli)} == keys
+
+
+def test_a_partition_takes_events_with_no_key_and_with_the_properties_given(cli):
+    options = "--partition", 3, "--property", "kind=a=b", "--content-type", "application/json"
+    cli("send", "-", *options, stdin=b'{"home_id": "a"}\n')
+    [event] = sent(cli)
+    assert (event["partition"], event["key"]) == ("3", None)
+    assert (event["properties"], event["content_type"]) == ({"kind": "a=b"}, "application/json")
+
+
+def test_events_can_take_the_shape_that_iot_hub_gives_them(cli):
+    path = cli.write("in.jsonl", [{"till": f"till-{number}"} for number in range(8)])
+    cli("send", path, "--device-id-field", "till")
+    events = sent(cli)
+    assert len(events) == 8
+    for event in events:
+        device = json.loads(event["body"])["till"]
+        assert event["system_properties"]["iothub-connection-device-id"] == device
+        assert (event["key"], event["partition"]) == (None, str(partition_index(device, 16)))
+
+
+def test_another_field_can_be_the_key(cli):
+    result = cli("send", cli.write("in.jsonl", [{"order": 0}, {}]), "--key-field", "order")
+    assert {event["key"] for event in sent(cli)} == {"0", None}
+    assert "1 event had no field 'order'" in result.stderr
+
+
+def test_an_event_that_is_too_large_is_named_and_the_rest_are_sent_once_in_order(cli):
+    lines = [b"first", b"x" * 1_100_000, b"y" * 900_000, b"last"]
+    result = cli("send", cli.write("in.jsonl", b"\n".join(lines)), "--partition", 0, code=1)
+    assert "line 2 is too large" in result.stderr
+    assert [event["body"] for event in sent(cli)] == [lines[0], *lines[2:]]
+
+
+def test_a_doubt_on_the_last_line_is_refused_before_anything_is_sent(cli):
+    text = HEADER + "h,s,t,2026-01-01 00:00:00,1\n" * 11_000 + "h,s,t,01/02/2026 00:00,1\n"
+    assert "line 11002" in cli("send", cli.write("in.csv", text), code=1).stderr
+    assert sent(cli) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["send", "-", "--hub", "telemetri"], "it has alarms, dead-letters, homes, telemetry"),
+        (["send", "-", "--partition", "16"], "no partition '16', only 0 to 15"),
+        (["send", "-", "--timezone", "../CEST"], "not a time zone"),
+        (["send", "-", "--property", "x"], "NAME=VALUE"),
+        (["send", "[red]missing.csv"], "[red]missing.csv: No such file"),
+        (["tail", "telemetry", "--partition", "x"], "no partition 'x'"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(cli, arguments, message):
+    result = cli(*arguments, code=None, stdin=b"{}")
+    assert result.code != 0
+    assert message in result.stderr.splitlines()[-1]
+    assert result.stdout == ""
+
+
+def test_a_wrong_setting_gets_one_line(cli):
+    result = cli("tail", "alarms", code=1, env={"HOMEWATCH_RETRY": "fixedDelay"})
+    [line] = result.stderr.splitlines()
+    assert "HOMEWATCH_RETRY" in line
+    assert "fixed, exponential" in line
+
+
+def test_tail_shows_text_as_text_and_can_keep_to_the_newest(cli):
+    cli("send", "-", "--partition", 0, stdin="old\n[bold]\x1b[2J\x9b\u202e\n".encode())
+    shown = cli("tail", "telemetry", "--last", 1).stdout.splitlines()
+    assert len(shown) == 2
+    assert shown[1].endswith(r"[bold]\x1b[2J\x9b\u202e")
+
+
+@pytest.mark.slow
+def test_a_table_can_come_through_a_pipe(cli):
+    text = HEADER + "h,s,t,01/07/2026 12:00,1\nh,s,t,13/07/2026 12:00,1\n"
+    cli.process("send", "-", "--timezone", "europe/berlin", stdin=text.encode())
+    assert json.loads(sent(cli)[0]["body"])["timestamp"] == "2026-07-01T12:00:00+02:00"
+
+
+@pytest.mark.slow
+def test_lines_from_a_pipe_are_sent_as_they_come(cli):
+    with cli.start("send", "-", stdin=subprocess.PIPE) as process:
+        process.stdin.write(b'{"home_id": "a"}\n')
+        process.stdin.flush()
+        deadline = time.monotonic() + 60
+        while not sent(cli):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        process.communicate()
+    assert process.returncode == 0
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_is_quiet(cli):
+    cli("send", "-", stdin=b"event\n" * 20_000)
+    with cli.start("tail", "telemetry") as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert len(process.stderr.read().splitlines()) == 1

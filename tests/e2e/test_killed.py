@@ -1,0 +1,60 @@
+"""The host's process is killed in mid-work, again and again."""
+
+import asyncio
+import random
+import subprocess
+import time
+
+import pytest
+
+from shared.embedded.store import EmbeddedStore
+from tests.support.figures import expected_rows, exported_rows, fleet_reports
+
+ROUNDS = 6
+BAD_EVENTS_A_ROUND = 5
+
+
+def blobs(cli):
+    async def listed():
+        store = EmbeddedStore(cli.data, "homewatch")
+        try:
+            return set(await store.list(""))
+        finally:
+            await store.close()
+
+    return asyncio.run(listed())
+
+
+def kill_once_it_writes(cli, delay_seconds):
+    before, deadline = blobs(cli), time.monotonic() + 120
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with cli.start("run", "--port", 0, **quiet) as host:
+        try:
+            while len(blobs(cli) - before) < 4:
+                assert host.poll() is None
+                assert time.monotonic() < deadline
+                time.sleep(0.005)
+            time.sleep(delay_seconds)
+        finally:
+            host.kill()
+
+
+@pytest.mark.slow
+def test_the_figures_are_exact_and_no_good_event_is_blamed(cli):
+    cli.environ |= {"HOMEWATCH_LEASE_SECONDS": "1", "HOMEWATCH_TELEMETRY_HUB_PARTITIONS": "4"}
+    reports, chance, lags = fleet_reports(homes=200, minutes=70), random.Random(0), []
+    for number in range(ROUNDS):
+        bodies = [report.event().body for report in reports[number::ROUNDS]]
+        bodies += [b"bad"] * BAD_EVENTS_A_ROUND + chance.sample(bodies, 500)
+        chance.shuffle(bodies)
+        cli("send", cli.write("round.jsonl", b"\n".join(bodies)))
+        kill_once_it_writes(cli, chance.uniform(0, 0.1))
+        lags.append(sum(line["lag_events"] for line in cli("status", "--json").json))
+    assert sum(lag > 0 for lag in lags) > ROUNDS / 2, "the kills came after the work was done"
+
+    cli("run", "--until-idle", "--timeout", 120)
+    assert exported_rows(cli) == expected_rows(reports)
+    letters = cli("dlq", "list", "--json").json
+    assert [letter["body_base64"] for letter in letters] == ["YmFk"] * (
+        2 * ROUNDS * BAD_EVENTS_A_ROUND
+    )

@@ -1,0 +1,34 @@
+import asyncio
+
+from shared.consumer.ports import Outgoing
+from shared.embedded.app import installed_folder, load_app
+from shared.embedded.invoker import Invoker
+from shared.embedded.wire import Source, batch_payload
+from shared.simulation.reference import in_order
+from tests.support.figures import expected_rows, fleet_reports
+
+
+def test_the_function_is_given_the_last_50_of_3000_events_and_all_are_counted(stack):
+    reports = fleet_reports(homes=10, minutes=50)[:3_000]
+    loaded = load_app(installed_folder(), environ=stack.environ)
+    homewatch = loaded.homewatch
+
+    async def call_once():
+        try:
+            hub = homewatch.hub("telemetry")
+            events = [Outgoing(report.event().body) for report in reports]
+            await hub.send(events, partition="5")
+            last = []
+            while len(last) < 50:
+                last += await hub.read("5", group="$Default", start=2_950 + len(last), limit=50)
+            outcome = await Invoker(loaded.folder, None).invoke(
+                loaded.function("aggregate_readings"), lambda: batch_payload(last, Source("5"))
+            )
+            assert (outcome.error, last[-1].sequence_number) == (None, 2_999)
+            return [row async for chunk in homewatch.homes.archive.hourly() for row in chunk]
+        finally:
+            await homewatch.close()
+
+    rows = asyncio.run(call_once())
+    assert sum(row.readings for row in rows) == 3_000
+    assert in_order(rows) == expected_rows(reports)
