@@ -80,7 +80,7 @@ def _metric(series: Series, value: float, now: datetime) -> Any:
     # The library refuses a series with no label.
     labels = series.labels or (("app", "homewatch"),)
     keys = [LabelKey(key, "") for key, _ in labels]
-    points = [Point(ValueDouble(float(value)), now)]
+    points = [Point(ValueDouble(value), now)]
     return Metric(
         MetricDescriptor(series.name, "", "1", MetricDescriptorType.GAUGE_DOUBLE, keys),
         [TimeSeries([LabelValue(text) for _, text in labels], points, now)],

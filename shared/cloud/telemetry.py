@@ -68,7 +68,7 @@ class Telemetry(logging.Handler):
 
     def gauge(self, name: str, value: float, labels: Mapping[str, str]) -> None:
         with self._guard:
-            self._gauges[Series.of(name, labels)] = value
+            self._gauges[Series.of(name, labels)] = float(value)
             self._start_sender()
 
     def emit(self, record: logging.LogRecord) -> None:

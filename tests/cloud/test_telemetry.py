@@ -1,5 +1,6 @@
 """The real exporters, against an ingestion endpoint on loopback."""
 
+import asyncio
 import json
 import logging
 import subprocess
@@ -19,6 +20,8 @@ from shared.cloud.telemetry import (
     Telemetry,
     start_telemetry,
 )
+from shared.consumer.ports import Outgoing
+from shared.embedded.app import installed_folder, load_app
 from shared.settings import SettingError
 
 KEY = "InstrumentationKey=12345678-1234-4234-8234-123456789abc"
@@ -76,6 +79,10 @@ def _quick_and_tidy(monkeypatch, tmp_path):
     monkeypatch.setattr(telemetry, "CLOSE_SECONDS", WAIT_SECONDS)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # The exporters spool there.
     yield
+    close_telemetry()
+
+
+def close_telemetry():
     for handler in list(logging.getLogger("shared").handlers):
         if isinstance(handler, Telemetry):
             handler.close()
@@ -147,6 +154,40 @@ def test_a_failure_arrives_once_with_its_position_body_trace_and_causes(start, i
     (details,) = data["exceptions"]
     assert (details["typeName"], details["message"]) == ("RuntimeError", "100% failed")
     assert "raise ConnectionResetError(cause_text)" in details["stack"]
+
+
+@pytest.mark.parametrize("mode", ["ApplicationInsights", "OpenTelemetry"])
+def test_the_app_reports_a_bad_reading_and_what_the_alerts_watch(ingestion, tmp_path, mode):
+    settings = {"HOMEWATCH_DATA": str(tmp_path), "AzureFunctionsJobHost__telemetryMode": mode}
+    homewatch = load_app(installed_folder(), environ=ingestion.environ | settings).homewatch
+    bad = Outgoing(b"not json", properties={"traceparent": f"00-{TRACE_ID}-{SPAN_ID}-01"})
+
+    async def scenario():
+        await homewatch.hub("telemetry").send([bad], partition="3")
+        (event,) = await homewatch.hub("telemetry").read("3", group="router", start=0, limit=1)
+        await homewatch.runtime.process("aggregates", "3", [event])
+        await homewatch.upkeep()
+        await homewatch.close()
+
+    asyncio.run(scenario())
+    close_telemetry()
+
+    (envelope,) = [
+        envelope
+        for envelope in ingestion.of("ExceptionData")
+        if envelope["data"]["baseData"]["properties"]["consumer"] == "aggregates"
+    ]
+    logged = envelope["data"]["baseData"]["properties"]
+    assert (logged["partition"], logged["sequence_number"]) == ("3", "0")
+    assert logged["body_excerpt"] == "not json"
+    assert envelope["tags"]["ai.operation.id"] == TRACE_ID
+    assert ("otel" in envelope["tags"]["ai.internal.sdkVersion"]) == (mode == "OpenTelemetry")
+    assert ingestion.sums("outcome")["homewatch.events", "dead_lettered"] >= 1
+    for gauge in ("lag_seconds", "lag_events", "breaker_open", "stopped"):
+        reported = {who for name, who in ingestion.sums("consumer") if name == f"homewatch.{gauge}"}
+        assert reported == set(homewatch.runtime.consumers)
+    values = [point["value"] for data in ingestion.data("MetricData") for point in data["metrics"]]
+    assert not any(isinstance(value, bool) for value in values)
 
 
 def test_huge_texts_are_clipped_and_every_cause_survives(start, ingestion):

@@ -1,0 +1,166 @@
+"""The compiled Bicep template, held against the app and its settings."""
+
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+
+from shared.cloud.signals import METRIC_PREFIX
+from shared.cloud.telemetry import AUTHENTICATION_SETTING, CONNECTION_SETTING
+from shared.embedded.app import load_app
+from shared.settings import PREFIX, HubSettings, Settings, prefix_of
+from tests.support.tools import ROOT, run_tool
+
+pytestmark = pytest.mark.tools
+
+SECRETS = ("HOMEWATCH_LINK_SECRET", "HOMEWATCH_ALARM_WEBHOOK", "HOMEWATCH_OPERATIONS_WEBHOOK")
+
+
+def build(folder):
+    """The template. Bicep exits 0 on a wrong property, so a warning counts as an error."""
+    built = run_tool("bicep", "build", "--no-restore", "--stdout", "main.bicep", cwd=folder)
+    assert (built.returncode, built.stderr.strip()) == (0, "")
+    return json.loads(built.stdout)
+
+
+@pytest.fixture(scope="module")
+def template():
+    return build(ROOT / "infra")
+
+
+def modules(template):
+    return [resource["properties"]["template"] for resource in template["resources"][1:]]
+
+
+def find(template, kind):
+    return [
+        r for m in modules(template) for r in m["resources"] if r["type"] == f"Microsoft.{kind}"
+    ]
+
+
+def one(template, kind):
+    (resource,) = find(template, kind)
+    return resource
+
+
+def variable(template, name):
+    (value,) = [m["variables"][name] for m in modules(template) if name in m.get("variables", {})]
+    return value
+
+
+def test_a_misspelt_property_fails_the_build(tmp_path):
+    infra = shutil.copytree(ROOT / "infra", tmp_path / "infra")
+    storage = infra / "app" / "storage.bicep"
+    storage.write_text(storage.read_text().replace("allowSharedKeyAccess", "allowSharedKeys"))
+    with pytest.raises(AssertionError, match="allowSharedKeys"):
+        build(infra)
+
+
+def test_it_makes_each_hub_with_the_groups_that_the_app_uses(template, groups_needed):
+    (loop,) = [resource for resource in template["resources"] if "copy" in resource]
+    assert loop["copy"]["count"] == "[length(variables('hubs'))]"
+    hubs = template["variables"][template["variables"]["hubs"].split("'")[1]]
+    groups = one(template, "EventHub/namespaces/eventhubs/consumergroups")
+
+    assert {hub["name"]: set(hub["groups"]) for hub in hubs} == groups_needed
+    assert groups["copy"]["count"] == "[length(parameters('layout').groups)]"
+
+
+def test_azure_keeps_events_and_tombstones_as_long_as_the_app_believes(template):
+    retention = variable(template, "retention")
+
+    assert retention["deleted"] == {
+        "cleanupPolicy": "Delete",
+        "retentionTimeInHours": HubSettings().hub_retention_seconds / 3600,
+    }
+    assert retention["compacted"] == {
+        "cleanupPolicy": "Compact",
+        "tombstoneRetentionTimeInHours": Settings().tombstone_retention_seconds / 3600,
+    }
+
+
+def test_the_app_s_container_is_made_and_no_rule_deletes_from_it(template):
+    containers = find(template, "Storage/storageAccounts/blobServices/containers")
+
+    assert any(c["name"].endswith(f"'{Settings().container}')]") for c in containers)
+    assert {container["properties"]["publicAccess"] for container in containers} == {"None"}
+    assert find(template, "Storage/storageAccounts/managementPolicies") == []
+
+
+def test_every_app_setting_is_one_that_the_app_reads(template, homewatch):
+    known = {PREFIX + field.upper() for field in Settings.__struct_fields__}
+    known |= {f"{prefix_of(hub)}HUB" for hub in homewatch.hubs}
+    known |= {CONNECTION_SETTING, AUTHENTICATION_SETTING}
+    connections = {Settings().storage_connection, HubSettings().hub_connection}
+    names = set(one(template, "Web/sites/config")["properties"])
+
+    assert {name.split("__")[0] for name in names if "__" in name} == connections
+    assert {name for name in names if "__" not in name} <= known
+    assert names >= {*SECRETS, "HOMEWATCH_PUBLIC_URL", CONNECTION_SETTING, AUTHENTICATION_SETTING}
+
+
+def test_the_app_starts_on_azure_with_those_connections(template):
+    on_azure = {
+        "[parameters('storageName')]": "stexample",
+        "[parameters('namespaceHost')]": "evhns.invalid",
+    }
+    settings = one(template, "Web/sites/config")["properties"]
+    environ = {name: on_azure.get(value, value) for name, value in settings.items() if "__" in name}
+    homewatch = load_app(ROOT, environ=environ).homewatch
+
+    assert homewatch.data_folder is None
+    assert all(name in homewatch.describe() for name in on_azure.values())
+
+
+def test_secrets_are_in_key_vault_and_no_key_opens_anything(template):
+    settings = one(template, "Web/sites/config")["properties"]
+    storage = one(template, "Storage/storageAccounts")["properties"]
+
+    assert all("@Microsoft.KeyVault(SecretUri=" in settings[name] for name in SECRETS)
+    assert "keyVaultReferenceIdentity" in one(template, "Web/sites")["properties"]
+    assert (storage["allowSharedKeyAccess"], storage["allowBlobPublicAccess"]) == (False, False)
+    assert one(template, "EventHub/namespaces")["properties"]["disableLocalAuth"] is True
+    assert one(template, "Insights/components")["properties"]["DisableLocalAuth"] is True
+    assert "listKeys(" not in json.dumps(template)
+
+
+def test_a_deployment_cannot_replace_the_link_secret_by_accident(template):
+    assert "defaultValue" not in template["parameters"]["linkSecret"]
+    assert template["parameters"]["linkSecret"]["type"] == "securestring"
+
+
+def test_each_role_is_given_on_one_resource_and_never_on_the_group(template):
+    assignments = find(template, "Authorization/roleAssignments")
+
+    assert {re.search(r"Microsoft\.(\w+)/", a["scope"])[1] for a in assignments} == {
+        "EventHub",
+        "Insights",
+        "KeyVault",
+        "Storage",
+    }
+
+
+def test_the_alerts_watch_metrics_that_the_consumer_reports(template):
+    queries = " ".join(alert["query"] for alert in variable(template, "alerts"))
+    metrics = set(re.findall(rf'name == "{re.escape(METRIC_PREFIX)}(\w+)"', queries))
+    outcomes = set(re.findall(r'outcome == "(\w+)"', queries))
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("shared/consumer/*.py"))
+
+    assert metrics == {"lag_seconds", "breaker_open", "stopped", "events"}
+    assert outcomes == {"dead_lettered", "expired"}
+    assert [name for name in metrics | outcomes if f'"{name}"' not in source] == []
+
+
+def test_azd_fills_every_parameter_and_finds_the_function_app(template):
+    given = json.loads((ROOT / "infra" / "main.parameters.json").read_text())["parameters"]
+    (service,) = yaml.safe_load((ROOT / "azure.yaml").read_text())["services"]
+
+    assert set(given) == set(template["parameters"])
+    assert f"'azd-service-name', '{service}'" in one(template, "Web/sites")["tags"]
+
+
+def test_actionlint_finds_nothing_in_the_workflow():
+    linted = run_tool("actionlint", ".github/workflows/ci.yml")
+    assert (linted.returncode, linted.stdout) == (0, "")
