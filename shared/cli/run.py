@@ -1,0 +1,76 @@
+"""`homewatch run`: the app on the embedded host."""
+
+import asyncio
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shared.cli.common import counted, err, fail, open_app, out, progress, run, stop_on_signal
+
+if TYPE_CHECKING:
+    from shared.embedded.host import EmbeddedHost
+
+DEFAULT_PORT = 7071
+_EXIT_INTERRUPTED = 130
+
+
+def command(
+    until_idle: Annotated[
+        bool, typer.Option("--until-idle", help="Stop once every event is settled.")
+    ] = False,
+    timeout: Annotated[
+        float,
+        typer.Option(min=0, metavar="SECONDS", help="With --until-idle: when to give up."),
+    ] = 600,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=65_535,
+            help="The port of the HTTP functions, or 0 for any free one.",
+            show_default=f"{DEFAULT_PORT}; none with --until-idle",
+        ),
+    ] = None,
+) -> None:
+    """Run the app's functions on this machine, with no Functions host."""
+    from shared.embedded.host import EmbeddedHost
+
+    loaded = open_app()
+    host = EmbeddedHost(loaded, port=DEFAULT_PORT if port is None and not until_idle else port)
+    run(_run(host, timeout if until_idle else None), closing=loaded)
+
+
+async def _run(host: "EmbeddedHost", timeout_seconds: float | None) -> None:
+    with stop_on_signal() as stop:
+        await host.serve()
+        err.print(f"Running {', '.join(function.name for function in host.functions)}.")
+        if host.url:
+            err.print(f"HTTP functions: {host.url}")
+        if host.operator_link:
+            out.print(f"Operator's page: {host.operator_link}")
+        if timeout_seconds is not None:
+            await _until_idle(host, timeout_seconds, stop)
+            return
+        err.print("Ctrl-C stops the host.")
+        await host.run(stop)
+        err.print("Stopped.")
+
+
+async def _until_idle(host: "EmbeddedHost", timeout_seconds: float, stop: asyncio.Event) -> None:
+    from shared.embedded.idle import NotIdle, Progress
+
+    try:
+        with progress() as bars:
+            bar = bars.add_task("Processing", total=None)
+
+            def show(now: Progress) -> None:
+                total = now.delivered_events + now.backlog_events
+                bars.update(bar, completed=now.delivered_events, total=total or None, note=now.note)
+
+            await host.run_until_idle(timeout_seconds, show if err.is_terminal else None, stop)
+    except NotIdle as unfinished:
+        for line in unfinished.waiting:
+            err.print(f"Waiting: {line}")
+        fail(unfinished.cause, code=_EXIT_INTERRUPTED if stop.is_set() else 1)
+    delivered = counted(host.delivered_events, "event")
+    err.print(f"Idle: everything is settled. The triggers were given {delivered} in all.")
