@@ -1,0 +1,141 @@
+// One consumer's card on the operator's page.
+
+import { html, plural, svg } from "./dom.js";
+
+export const STATES = {
+  running: ["Running", "good"],
+  paused: ["Paused", "warn", "is paused"],
+  stopped: ["Stopped", "bad", "has stopped on a partition"],
+  breaker_open: ["Breaker open", "bad", "has an open breaker"],
+  behind: ["Behind", "warn", "is behind"],
+  waiting: ["Waiting", "warn", "has events that wait"],
+};
+
+const TREND_SECONDS = 120;
+const HEIGHT = 44;
+const MAX_REASONS = 4;
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+
+const whole = (count) => (count < 100_000 ? count.toLocaleString("en") : COMPACT.format(count));
+const rate = (value) => {
+  if (value === null) return "–";
+  return value > 0 && value < 10 ? Math.max(value, 0.1).toFixed(1) : whole(Math.round(value));
+};
+
+export function span(seconds) {
+  const [size, name] = [[86_400, "d"], [3_600, "h"], [60, "min"]].find(([each]) => seconds >= 2 * each) ?? [1, "s"];
+  return `${Math.floor(seconds / size)} ${name}`;
+}
+
+export const ago = (time, now) => `${span(Math.max(0, Date.parse(now) - Date.parse(time)) / 1000)} ago`;
+
+function figures(consumer) {
+  const tone = consumer.partitions.some((partition) => partition.behind) ? "warn" : null;
+  const figure = (name, value, kind) =>
+    html("div", {}, html("dt", { class: "soft" }, name), html("dd", { class: kind }, value));
+  const perSecond = (value) => (value === null
+    ? html("span", { class: "soft" }, "measuring")
+    : [rate(value), html("span", { class: "soft" }, " /s")]);
+  return html("dl", { class: "figures" },
+    figure("Arriving", perSecond(consumer.arriving_per_second)),
+    figure("Settled", perSecond(consumer.settled_per_second)),
+    figure("Lag, events", whole(consumer.lag_events), tone),
+    figure("Lag, time", span(consumer.lag_seconds), tone));
+}
+
+const chart = (title, scale, ...marks) =>
+  html("figure", {},
+    html("figcaption", { class: "soft" }, html("span", {}, title), " ", html("span", {}, scale)),
+    svg("svg", { class: "chart", height: HEIGHT + 1, "aria-hidden": "true" },
+      svg("line", { class: "rule", x1: 0, x2: "100%", y1: HEIGHT + 0.5, y2: HEIGHT + 0.5 }), marks));
+
+function trendChart({ trend }) {
+  const peak = Math.max(0, ...trend.map((point) => point.arriving_per_second));
+  const points = trend.map((point) => [
+    TREND_SECONDS - point.age_seconds,
+    HEIGHT - ((HEIGHT - 4) * point.arriving_per_second) / (peak || 1),
+  ]);
+  const line = `M${points.join("L")}`;
+  const frame = { viewBox: `0 0 ${TREND_SECONDS} ${HEIGHT}`, preserveAspectRatio: "none", height: HEIGHT };
+  return chart("Arriving, last 2 min", peak > 0 && `peak ${rate(peak)} /s`,
+    points.length > 1 && svg("svg", frame,
+      svg("path", { class: "area", d: `${line}V${HEIGHT}H${points[0][0]}z` }),
+      svg("path", { class: "trace", d: line })));
+}
+
+function lagChart({ partitions }) {
+  const most = Math.max(...partitions.map((partition) => partition.lag_seconds));
+  // A fixed floor to the scale keeps a healthy few seconds from looking like a backlog.
+  const top = Math.max(60, most);
+  const share = 100 / partitions.length;
+  return chart("Lag by partition", `scale ${span(top)}`, partitions.map((partition, index) => {
+    const height = Math.max(2, (HEIGHT * partition.lag_seconds) / top);
+    return svg("rect", {
+      class: partition.stopped ? "halted" : partition.behind ? "late" : "calm",
+      x: `${index * share + 0.5}%`, width: `${Math.max(share - 1, share / 2)}%`, y: HEIGHT - height, height, rx: 1.5,
+    }, svg("title", {}, `Partition ${partition.partition}: ${plural(partition.lag_events, "event")}, ${span(partition.lag_seconds)}`));
+  }));
+}
+
+function facts({ counts, breakers, redrives }) {
+  const outcomes = Object.entries(counts).filter(([name, count]) => count > 0 || name === "handled");
+  return html("div", {},
+    html("ul", { class: "facts", "aria-label": "Outcomes" },
+      outcomes.map(([name, count]) => html("li", { class: name === "expired" ? "bad" : null },
+        html("b", {}, count.toLocaleString("en")), ` ${name.replace("_", "-")}`)),
+      redrives > 0 && html("li", {}, html("b", {}, whole(redrives)), " being redriven")),
+    html("ul", { class: "facts" }, breakers.map((breaker) => html("li", { class: breaker.open ? "bad" : null },
+      `Breaker of ${breaker.handler} `, html("b", {}, breaker.open ? "open" : "closed")))));
+}
+
+function reasons(consumer, now) {
+  const notes = consumer.partitions.flatMap(({ partition, notes: each }) => each
+    .filter((note) => note.kind === "expired" || note.kind === "recreated")
+    .map((note) => ({ ...note, partition })));
+  const lines = [
+    ...consumer.waiting.filter((reason) => reason !== "paused"),
+    ...notes
+      .sort((a, b) => Date.parse(b.time) - Date.parse(a.time))
+      .map((note) => `partition ${note.partition}, ${ago(note.time, now)}: ${note.text}`),
+  ];
+  const rest = lines.splice(MAX_REASONS);
+  const tone = STATES[consumer.state][1] === "bad" ? "bad" : "warn";
+  return lines.length > 0 && html("ul", { class: `reasons ${tone}` },
+    lines.map((line) => html("li", {}, line[0].toUpperCase() + line.slice(1))),
+    rest.length > 0 && html("li", {}, `And ${rest.length} more: see homewatch status.`));
+}
+
+function table({ consumer, partitions }) {
+  const row = (each) => html("tr", { class: each.stopped ? "bad" : each.behind ? "warn" : null },
+    html("th", { scope: "row" }, each.partition, each.stopped ? " stopped" : each.behind && " behind"),
+    [rate(each.arriving_per_second), rate(each.settled_per_second), whole(each.lag_events), span(each.lag_seconds)]
+      .map((text) => html("td", {}, text)));
+  return html("details", {},
+    html("summary", { class: "soft" }, plural(partitions.length, "partition")),
+    html("div", { class: "scroll" }, html("table", { "aria-label": `Partitions of ${consumer}` },
+      html("thead", {}, html("tr", {}, ["Partition", "Arriving /s", "Settled /s", "Lag", "Age"]
+        .map((name) => html("th", { scope: "col" }, name)))),
+      html("tbody", {}, partitions.map(row)))));
+}
+
+export function consumerCard(consumer, now) {
+  const name = consumer.consumer;
+  const [state, tone] = STATES[consumer.state];
+  const button = (action, label) => html("button", {
+    type: "button", "data-action": action, "data-consumer": name, "aria-label": `${label} ${name}`,
+  }, label);
+  return html("section", { class: "card consumer", "aria-label": name, "data-key": name },
+    html("div", { class: "card-head" },
+      html("div", { class: "title" },
+        html("h2", {}, name),
+        html("span", { class: `tag ${tone}` }, state),
+        html("span", { class: "soft" }, `reads ${consumer.hub}`)),
+      html("div", { class: "actions" },
+        consumer.paused ? button("resume", "Resume") : button("pause", "Pause"),
+        consumer.state === "stopped" && button("resume", "Resume"))),
+    reasons(consumer, now),
+    figures(consumer),
+    html("div", { class: "charts" }, trendChart(consumer), lagChart(consumer)),
+    facts(consumer),
+    table(consumer));
+}

@@ -1,0 +1,59 @@
+// Asks for one JSON document again and again, while the page is in view.
+
+export const API = new URL("../", import.meta.url);
+
+const TIMEOUT_MS = 20_000;
+const DOUBT_AFTER_MS = 6_000;
+
+// `request()` gives {url, headers}. `onData` gets each answer and whether it is new. `onTrouble`
+// gets an HTTP status (0 for no answer) and any stated cause, and returns true to stop. The result
+// is a function that asks again at once.
+export function poll({ intervalMs, request, onData, onTrouble }) {
+  let known = null;
+  let current = null;
+  let timer = null;
+  let answeredAt = Date.now();
+  let drawn = null;
+
+  async function fetchOnce(signal) {
+    const { url, headers } = request();
+    const unchanged = known?.url === url.href && known.etag ? { "If-None-Match": known.etag } : {};
+    const response = await fetch(url, {
+      headers: { ...headers, ...unchanged }, cache: "no-store", signal,
+    });
+    if (response.status === 200) {
+      known = { url: url.href, etag: response.headers.get("ETag"), data: await response.json() };
+    }
+    const refusal = response.status >= 400 ? await response.json().catch(() => null) : null;
+    return [response.status, refusal?.error];
+  }
+
+  async function ask() {
+    clearTimeout(timer);
+    current?.abort();
+    const mine = (current = new AbortController());
+    const doubt = setTimeout(() => current === mine && onTrouble(0), DOUBT_AFTER_MS);
+    const limit = setTimeout(() => mine.abort(), TIMEOUT_MS);
+    const [status, cause] = await fetchOnce(mine.signal).catch(() => [0]);
+    clearTimeout(doubt);
+    clearTimeout(limit);
+    if (current !== mine) return;
+    timer = setTimeout(() => document.hidden || ask(), intervalMs);
+    if (status === 200 || status === 304) {
+      answeredAt = Date.now();
+      onData(known.data, known !== drawn);
+      drawn = known;
+    } else if (onTrouble(status, cause)) {
+      clearTimeout(timer);
+    }
+  }
+
+  // A phone that wakes shows what it had hours ago: that must not pass for the present.
+  document.addEventListener("visibilitychange", () => {
+    if (document.hidden) return;
+    if (Date.now() - answeredAt > DOUBT_AFTER_MS) onTrouble(0);
+    ask();
+  });
+  ask();
+  return ask;
+}

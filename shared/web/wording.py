@@ -1,0 +1,48 @@
+"""Sensors and their readings in a resident's words."""
+
+from collections.abc import Sequence
+
+_STATES = {
+    "motion": ("Still", "Motion"),
+    "door": ("Closed", "Open"),
+    "window": ("Closed", "Open"),
+    "glass_break": ("Intact", "Glass broken"),
+    "smoke": ("Clear", "Smoke"),
+    "leak": ("Dry", "Leak"),
+}
+_UNITS = {"temperature": "°", "carbon_monoxide": " ppm"}
+_ALARMS = {
+    "motion": "Motion while armed",
+    "door": "Door opened while armed",
+    "window": "Window opened while armed",
+    "glass_break": "Breaking glass detected",
+    "smoke": "Smoke detected",
+    "leak": "Water leak detected",
+    "carbon_monoxide": "Carbon monoxide detected",
+}
+_NAMES_IN_A_SENTENCE = 3
+
+
+def is_switch(sensor_type: str, values: Sequence[float]) -> bool:
+    """Whether a sensor is on or off, rather than a measure. A new kind is known by its values."""
+    if sensor_type in _STATES or sensor_type in _UNITS:
+        return sensor_type in _STATES
+    return all(value in (0, 1) for value in values)
+
+
+def state(sensor_type: str, value: float, *, switch: bool) -> str:
+    if switch:
+        return _STATES.get(sensor_type, ("Off", "On"))[value != 0]
+    number = f"{value:,.1f}".removesuffix(".0") if abs(value) >= 1 else f"{value:.2g}"
+    return number + _UNITS.get(sensor_type, "")
+
+
+def alarm(sensor_type: str) -> str:
+    return _ALARMS.get(sensor_type, "Alarm")
+
+
+def names(sensors: Sequence[str]) -> str:
+    """As "Hall", "Hall and Porch" or "7 sensors"."""
+    if len(sensors) > _NAMES_IN_A_SENTENCE:
+        return f"{len(sensors)} sensors"
+    return " and ".join(filter(None, [", ".join(sensors[:-1]), sensors[-1]]))
