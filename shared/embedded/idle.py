@@ -119,7 +119,8 @@ class Settler:
             await asyncio.sleep(attempt * 0.2)
             if (error := (await self._invoker.invoke(timer, timer_payload)).error) is None:
                 return
-        raise NotIdle(f"the timer {timer.name} keeps failing: {describe(error)}", [])
+            cause = describe(error)
+        raise NotIdle(f"the timer {timer.name} keeps failing: {cause}", [])
 
     async def _unsettled(self) -> list[str]:
         try:

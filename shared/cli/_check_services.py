@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from azure.core.exceptions import AzureError
 
-from shared.cli.check_app import Finding
+from shared.cli._check_app import Finding
 from shared.cli.common import counted
 from shared.cloud.blob import container_client
 from shared.cloud.connections import hub_connection, storage_connection
@@ -33,7 +33,7 @@ async def check_services(loaded: LoadedApp) -> list[Finding]:
     async def check_hub(hub: str) -> list[Finding]:
         name, connection = homewatch.hub_name(hub), homewatch.hub_settings(hub).hub_connection
         consumers = {n: c for n, c in homewatch.runtime.consumers.items() if c.hub == hub}
-        groups = {}
+        groups: dict[str, str] = {}
         for consumer in consumers:
             policy, prefix = homewatch.runtime.policy(consumer), prefix_of(consumer)
             groups |= {
