@@ -52,11 +52,12 @@ $(VENV)/.app: pyproject.toml requirements.txt | $(BIN)/pip
 	$(INSTALL) .
 	@touch $@
 
+# uv builds and installs the package in one of the tests.
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml requirements.txt | $(BIN)/pip
-	$(INSTALL) ".[$*]"
+	$(INSTALL) ".[$*]" uv
 	@touch $@ $(VENV)/.app
 
 $(AZURITE): tests/package.json
 	@command -v npm >/dev/null || { echo "make test needs Node. Without it, plain pytest runs the tests that need only Python." >&2; exit 1; }
-	npm install --prefix tests --no-audit --no-fund --loglevel=error
+	npm install --prefix tests --loglevel=error
 	@touch $@

@@ -179,7 +179,7 @@ def test_the_app_reports_a_bad_reading_and_what_the_alerts_watch(ingestion, tmp_
     ]
     logged = envelope["data"]["baseData"]["properties"]
     assert (logged["partition"], logged["sequence_number"]) == ("3", "0")
-    assert logged["body_excerpt"] == "not json"
+    assert logged["body"] == "not json"
     assert envelope["tags"]["ai.operation.id"] == TRACE_ID
     assert ("otel" in envelope["tags"]["ai.internal.sdkVersion"]) == (mode == "OpenTelemetry")
     assert ingestion.sums("outcome")["homewatch.events", "dead_lettered"] >= 1
