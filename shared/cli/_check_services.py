@@ -133,7 +133,8 @@ async def _has_group(hub: AzureHub, partition: str, group: str) -> bool:
 
 
 def _is_not_found(error: Unavailable) -> bool:
-    return any(sign in str(error.__cause__) for sign in ("not-found", "could not be found"))
+    condition = getattr(error.__cause__, "error", None)  # Set if the SDK could parse the reply.
+    return condition == "not-found" or "amqp:not-found" in str(error.__cause__)
 
 
 async def _past(homewatch: Homewatch, name: str) -> AsyncIterator[Finding]:

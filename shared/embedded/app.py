@@ -16,7 +16,7 @@ from azure.functions import FunctionRegister
 
 from shared.cloud import fast_binding
 from shared.cloud.host_settings import read_json_object
-from shared.embedded.functions import AppFunction, index
+from shared.embedded.functions import EVENT_HUB, AppFunction, index
 from shared.settings import SettingError
 
 if TYPE_CHECKING:
@@ -76,7 +76,18 @@ def load_app(folder: Path | None = None, *, environ: Mapping[str, str] | None = 
     except ValueError as error:
         raise SettingError(f"{app_folder / SCRIPT} cannot be indexed: {error}") from None
     functions = tuple(index(function, homewatch.environ, homewatch.host) for function in declared)
+    if homewatch.data_folder is not None:
+        _add_plain_hubs(homewatch, functions)
     return LoadedApp(app_folder, module, homewatch, functions)
+
+
+def _add_plain_hubs(homewatch: "Homewatch", functions: tuple[AppFunction, ...]) -> None:
+    """So that `send` and `tail` reach an embedded hub that a trigger reads with no consumer."""
+    for function in functions:
+        if function.kind == EVENT_HUB and not function.disabled:
+            name = function.trigger["eventHubName"]
+            if name.lower() not in (homewatch.hub_name(hub).lower() for hub in homewatch.hubs):
+                homewatch.hubs.append(name)
 
 
 def _local_settings(path: Path) -> dict[str, str]:

@@ -170,8 +170,7 @@ class EmbeddedHost:
     async def _expire_and_compact(self) -> None:
         if self._homewatch.data_folder is None:
             return
-        hubs = [self._homewatch.hub(name) for name in self._homewatch.hubs]
-        for hub in {*hubs, *(listener.trigger.hub for listener in self._listeners)}:
+        for hub in map(self._homewatch.hub, self._homewatch.hubs):
             if isinstance(hub, EmbeddedHub):
                 try:
                     await hub.expire_and_compact(dirty_seconds=_CLEAN_UP_SECONDS)
