@@ -21,6 +21,7 @@ from shared.cli.common import (
     out,
     print_json,
     printable,
+    progress,
     stop_on_signal,
     table,
 )
@@ -77,10 +78,15 @@ class Demo:
 
     async def _open(self, loaded: LoadedApp, host: EmbeddedHost, kept: bool) -> None:
         homes, fleet = loaded.homewatch.homes, self._fleet
-        self._start = now = time.time()
+        now = time.time()
         self._story = story = Story(fleet, start=now, seconds=self._seconds, seed=self._seed)
         await homes.directory.put(home.record(now) for home in fleet.homes)
         await loaded.homewatch.hub("telemetry").send(story.opening())
+        # The resident's link works only once the home is in the registry.
+        with progress() as bar, suppress(NotIdle):
+            bar.add_task("Registering the homes", total=None)
+            await EmbeddedHost(loaded).run_until_idle(_SETTLE_SECONDS)
+        self._start = story.cues_from = time.time()
         home = (await homes.directory.latest({story.featured.home_id}))[story.featured.home_id]
         resident = homes.links.url(home, base_url=f"http://localhost:{host.port}")
         if self._as_json:
@@ -141,10 +147,10 @@ class Demo:
     def _board(self, statuses: list[ConsumerStatus]) -> Group:
         rows = [
             (
-                f"{status.consumer}.{handler}",
+                _label(status.consumer, handler),
                 *(counts[outcome] for outcome in _OUTCOMES),
                 sum(lane.lag_events for lane in status.partitions if lane.handler == handler),
-                Text("breaker open", "yellow") if status.consumer in self._open_breakers else "",
+                Text("held", "yellow") if status.consumer in self._open_breakers else "",
             )
             for status in statuses
             for handler, counts in status.handlers.items()
@@ -152,7 +158,7 @@ class Demo:
         centre = Text("down", "red") if self._story.webhook_is_down else Text("up", "green")
         return Group(
             Text(),
-            table("handler", *map(_heading, _OUTCOMES), "waiting", "", rows=rows),
+            table("consumer", *map(_heading, _OUTCOMES), "waiting", "", rows=rows),
             Text.assemble(
                 f"\n{counted(self._story.bodies.total(), 'event')} sent. The webhook is ",
                 centre,
@@ -213,17 +219,18 @@ def print_audit(result: Audit, *, as_json: bool) -> None:
         return
     out.print(
         f"\n{counted(result.events, 'event')} were sent: {counted(result.readings, 'reading')}, "
-        f"{counted(result.repeats, 'repeat')} and {result.bad_events:,} bad. "
-        "This is read back from the hubs and the store.\n",
+        f"{counted(result.repeats, 'repeat')} and {result.bad_events:,} bad.\n"
+        "The hubs and the store say this of them:\n",
         style="bold",
     )
     if result.events_from_elsewhere:
         out.print(f"Another {result.events_from_elsewhere:,} came from elsewhere, and count too.\n")
     outcomes = [
-        (f"{one.consumer}.{one.handler}", one.events, *(one.counts[name] for name in _OUTCOMES))
+        (_label(one.consumer, one.handler), one.events, *(one.counts[name] for name in _OUTCOMES))
         for one in result.outcomes
     ]
-    out.print(table("handler", "events", *map(_heading, _OUTCOMES), rows=outcomes))
+    out.print(table("consumer", "events", *map(_heading, _OUTCOMES), rows=outcomes))
+    out.print("The aggregates handle a repeat too: readings are stored as a set.", style="dim")
     checks = [
         (
             check.what,
@@ -239,6 +246,10 @@ def print_audit(result: Audit, *, as_json: bool) -> None:
         out.print("\nEvery event is accounted for.", style="bold green")
     else:
         out.print("\nThe figures do not add up. Use --data to keep the folder.", style="bold red")
+
+
+def _label(consumer: str, handler: str) -> str:
+    return f"{consumer}: {handler}" if consumer == "router" else consumer
 
 
 def _heading(outcome: str) -> str:

@@ -48,9 +48,10 @@ def command(
     detail = f"mode {home.mode_at(now)}, {home.timezone}" if home else "not registered"
     out.print(Text.assemble((printable(title), "bold"), f": {detail}"))
     rows = [_row(*pair, history, now) for pair in zip(sensors, history.sensors, strict=True)]
-    rows += [(names[name], None, Text("Never heard", "yellow"), None, None, "") for name in unheard]
-    columns = "sensor", "type", "state", "for", "heard", f"{_HOURS} h to the last reading"
-    out.print(common.table(*columns, rows=rows))
+    rows += [(names[name], Text("Never heard", "yellow"), None, None, "") for name in unheard]
+    table = common.table("sensor", "state", "for", "heard", f"the latest {_HOURS} hours", rows=rows)
+    table.columns[-1].no_wrap = True
+    out.print(table)
 
 
 async def _read(
@@ -101,9 +102,9 @@ def _row(
     heard = f"{duration(now - heard_at)} ago"
     if now - heard_at >= 2 * 86_400:
         heard = iso(math.floor(heard_at))
+    named = sensor["name"] != state.sensor_id
     return (
-        sensor["name"],
-        state.sensor_type,
+        sensor["name"] if named else f"{state.sensor_id} ({state.sensor_type})",
         Text(sensor["state"], "bold" if switch and state.value else ""),
         duration(now - state.since_us / 1e6) if switch and not sensor["silent"] else None,
         Text(f"{heard}, silent", "yellow") if sensor["silent"] else heard,

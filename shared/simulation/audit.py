@@ -41,7 +41,7 @@ class Outcomes(msgspec.Struct):
     consumer: str
     handler: str
     events: int
-    """On its hub."""
+    """Ever enqueued on its hub, which may since have compacted some away."""
     counts: dict[str, int]
 
 
@@ -66,7 +66,7 @@ async def audit(homewatch: "Homewatch", story: Story, delivered: Sequence[Alarm]
     readings, bad_bodies = _expected(story, hubs["telemetry"], visitors, letters)
     rows = [row async for chunk in homewatch.homes.archive.hourly() for row in chunk]
     outcomes = [
-        Outcomes(status.consumer, handler, len(hubs[status.hub]), counts)
+        Outcomes(status.consumer, handler, await _enqueued(homewatch.hub(status.hub)), counts)
         for status in await read_status(homewatch.runtime)
         for handler, counts in status.handlers.items()
     ]
@@ -157,6 +157,11 @@ def _alarms(events: list[Event]) -> list[Alarm]:
 
 def _compare(what: str, expected: Counter[T], found: Counter[T]) -> Check:
     return Check(what, expected.total(), (expected & found).total(), (found - expected).total())
+
+
+async def _enqueued(hub: Hub) -> int:
+    partitions = (await hub.info()).partitions
+    return sum([(await hub.partition(partition)).next_sequence for partition in partitions])
 
 
 async def _all_events(hub: Hub) -> list[Event]:

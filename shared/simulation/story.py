@@ -31,6 +31,7 @@ class Story:
     def __init__(self, fleet: Fleet, *, start: float, seconds: float, seed: int) -> None:
         self.fleet = fleet
         self.featured = max(fleet.homes[:100], key=lambda home: _liveliness(home, start))
+        self.cues_from = start
         self.webhook_is_down = False
         self.reports: set[Report] = set()
         self.bodies: Counter[bytes] = Counter()
@@ -79,7 +80,7 @@ class Story:
         while True:
             act, index = divmod(self._cues_played, len(self._cues))
             share, play = self._cues[index]
-            if now < self._start + (act + share) * self._act_seconds:
+            if now < self.cues_from + (act + share) * self._act_seconds:
                 return changed, self._noted(events)
             self._cues_played += 1
             events += play()

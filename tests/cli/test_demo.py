@@ -7,6 +7,7 @@ import urllib.request
 import pytest
 
 from shared.embedded.hub import EmbeddedHub
+from shared.simulation.audit import audit
 from shared.simulation.story import Story
 from tests.support.webhook import LoopbackWebhook
 
@@ -81,3 +82,18 @@ def test_its_links_work_other_commands_can_join_in_and_ctrl_c_still_adds_up(cli)
     assert (demo.returncode, summary["events_from_elsewhere"], failed_checks(summary)) == (0, 2, [])
     assert len(cli("show", links["home_id"], "--json").json[0]["sensors"]) == 6
     assert "not empty" in cli("demo", "--data", cli.data, code=2).stderr
+
+
+def test_a_home_that_is_compacted_on_the_way_still_adds_up(cli, monkeypatch):
+    advance = Story.advance
+
+    def with_a_change_of_home(story, now):
+        return [story.featured.record(now)], advance(story, now)[1]
+
+    async def compact_first(homewatch, *rest):
+        await homewatch.hub("homes").expire_and_compact()
+        return await audit(homewatch, *rest)
+
+    monkeypatch.setattr(Story, "advance", with_a_change_of_home)
+    monkeypatch.setattr("shared.cli._demo.audit", compact_first)
+    assert cli(*SHORT, "--port", 0).json[-1]["outcomes"][-1]["events"] > 20
