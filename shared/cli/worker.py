@@ -1,5 +1,6 @@
 """`homewatch worker`: the consumers on a VM or in a container."""
 
+import logging
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -32,6 +33,8 @@ def command(
         )
     from shared.cli._worker import Worker
 
+    # The SDK warns whenever a partition moves. Real failures are logged by the worker, once.
+    logging.getLogger("azure.eventhub").setLevel(logging.ERROR)
     worker = Worker(loaded, balance_seconds=balance_seconds, drain_seconds=drain_seconds)
     if not worker.functions:
         fail("this app has no consumer or timer that a worker can run")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+from base64 import b64encode
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,7 +12,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
-from urllib.parse import unquote
+from urllib.parse import unquote_to_bytes
 
 from shared.consumer.errors import Unavailable, raise_for_status
 
@@ -94,10 +95,11 @@ class HttpWebhook:
         return None
 
     def _login(self) -> dict[str, str]:
-        from urllib3.util import make_headers, parse_url
+        from urllib3.util import parse_url
 
-        login = parse_url(self._url).auth
-        return make_headers(basic_auth=unquote(login), basic_auth_encoding="utf-8") if login else {}
+        if not (login := parse_url(self._url).auth):
+            return {}
+        return {"Authorization": f"Basic {b64encode(unquote_to_bytes(login)).decode()}"}
 
     def _timed_out(self) -> TimeoutError:
         return TimeoutError(f"{self._name} gave no answer in {self._timeout_seconds:g} s")

@@ -3,12 +3,11 @@
 import asyncio
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
-
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
 
 from shared.consumer.errors import StoredDataError, Unavailable
 
@@ -73,13 +72,7 @@ class Database:
                 self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             try:
-                # SQLite does not wait for a rival while a new file changes its journal mode.
-                Retrying(
-                    retry=retry_if_exception(_is_busy),
-                    wait=wait_random(0, 0.05),
-                    stop=stop_after_delay(_BUSY_SECONDS),
-                    reraise=True,
-                )(self._prepare, db)
+                self._prepare_in_turn(db)
             except BaseException:
                 db.close()
                 raise
@@ -87,6 +80,18 @@ class Database:
             closer.atexit = False  # A thread may still be using it then.
             self._open = db, closer
         return self._open[0]
+
+    def _prepare_in_turn(self, db: sqlite3.Connection) -> None:
+        """SQLite does not wait for a rival while a new file changes its journal mode."""
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                return self._prepare(db)
+            except sqlite3.OperationalError as error:
+                is_busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+                if not is_busy or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.01)
 
     def _prepare(self, db: sqlite3.Connection) -> None:
         is_new = self._version(db) == 0
@@ -112,7 +117,3 @@ class Database:
                 f"{FORMAT_VERSION}: install the newer release"
             )
         return version
-
-
-def _is_busy(error: BaseException) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
