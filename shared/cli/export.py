@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -105,7 +107,12 @@ async def _export(chunks: Chunks, format: Format, target: IO[bytes]) -> int:
     bar.disable |= on_screen
     with bar:
         if format is Format.PARQUET:
-            return await write_hourly_parquet(tallied(), target)
+            # The library would report a closed pipe or a full disk as a fault in the data.
+            with tempfile.TemporaryFile() as whole:
+                await write_hourly_parquet(tallied(), whole)
+                whole.seek(0)
+                shutil.copyfileobj(whole, target)
+            return rows
         if format is Format.CSV:
             target.write(",".join(HourlyAggregate.__struct_fields__).encode() + b"\r\n")
         encode = _as_csv if format is Format.CSV else msgspec.json.Encoder().encode_lines

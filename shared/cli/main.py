@@ -64,6 +64,8 @@ def _message(error: Exception) -> str | None:
     if isinstance(error, OSError):
         cause = error.strerror or describe(error)
         return f"{error.filename}: {cause}" if error.filename else cause
+    if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
+        return f"{error.object[:80]!r} holds bytes that are not UTF-8 text"
     return None
 
 

@@ -103,7 +103,7 @@ class _Table:
         for _, cells in self._sheet.rows():
             if len(cells) == len(names):
                 found = [index for index in found if literal.fullmatch(cells[index])]
-        return [index for index in found if index != self._time]
+        return found
 
     def events(self, warn: Callable[[str], None]) -> Iterator[Numbered]:
         if self._first_ambiguity(learning=True) and (doubt := self._first_ambiguity()):

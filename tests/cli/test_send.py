@@ -76,6 +76,7 @@ def test_a_doubt_on_the_last_line_is_refused_before_anything_is_sent(cli):
         (["send", "-", "--timezone", "../CEST"], "not a time zone"),
         (["send", "-", "--property", "x"], "NAME=VALUE"),
         (["send", "[red]missing.csv"], "[red]missing.csv: No such file"),
+        (["send", "-", "--property", "x=\udcff"], "not UTF-8"),
         (["tail", "telemetry", "--partition", "x"], "no partition 'x'"),
     ],
 )
