@@ -105,6 +105,13 @@ class Connection(asyncio.Protocol):
             self.transport.write(b"".join(self._output))
         self._output.clear()
 
+    def _beat(self, every_seconds):
+        """An empty frame tells a client with an idle timeout that the connection lives."""
+        if not self.transport.is_closing():
+            self._output.append(_HEADER.pack(_HEADER.size, 2, 0, 0))
+            self._flush()
+            asyncio.get_running_loop().call_later(every_seconds, self._beat, every_seconds)
+
     def _greet(self, header):
         self._output.append(header)
         if header[4] == 3:
@@ -117,6 +124,8 @@ class Connection(asyncio.Protocol):
         elif code == OPEN:
             limits = {2: uint(_FRAME_BYTES), 3: codec.ushort(4_999)}
             self._send(0, OPEN, 10, {0: string("loopback"), **limits})
+            if idle_milliseconds := scalar(values[4]):
+                self._beat(idle_milliseconds / 2_000)
         elif code == BEGIN:
             self._frames_in[channel] = scalar(values[1])
             windows = {1: uint(0), 2: _PLENTY, 3: _PLENTY, 4: uint(255)}

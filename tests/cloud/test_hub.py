@@ -130,7 +130,8 @@ def test_what_is_missing_is_named(rig):
 
 def test_an_exclusive_receiver_shuts_out_its_own_group_only(rig):
     fill(hub := rig.hub())
-    client = Balancer(rig.connection, "things", consumer_group="trigger").client
+    balancer = Balancer(rig.connection, "things", consumer_group="trigger")
+    client = balancer.client
     options = {"on_event": lambda *_: None, "partition_id": "0", "owner_level": 0}
     thread = threading.Thread(target=client.receive, kwargs=options, daemon=True)
     thread.start()
@@ -138,6 +139,7 @@ def test_an_exclusive_receiver_shuts_out_its_own_group_only(rig):
     with pytest.raises(Unavailable, match="exclusive receiver"):
         read(hub, group="trigger")
     assert len(read(hub, group="trigger-catchup")) == 3
+    until(lambda: balancer.stuck_seconds < 0.1)
     client.close()
     thread.join()
 
