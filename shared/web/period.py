@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import date, timedelta
+from itertools import groupby
 from math import ceil
 from statistics import fmean
 
@@ -25,7 +26,7 @@ SensorKey = tuple[str, str]
 class Slot(Struct):
     start: str
     active_minutes: int
-    """Clock minutes in which any on-or-off sensor was active."""
+    """Clock minutes in which something moved, opened or came on."""
     alarm: bool
 
 
@@ -33,9 +34,10 @@ class Lane(Struct, omit_defaults=True):
     """One sensor, slot by slot: active minutes if it is on or off, otherwise means."""
 
     name: str
+    summary: str
     active_minutes: list[int] | None = None
     means: list[float | None] | None = None
-    range: str | None = None
+    alarm_slots: list[int] = []
 
 
 class Change(Struct, omit_defaults=True):
@@ -80,7 +82,7 @@ class Story:
         self.series: dict[SensorKey, list[StoredReading]] = defaultdict(list)
         self.alarming: dict[StoredReading, str] = {}
         for reading in history.readings:
-            self.series[reading.sensor_id, reading.sensor_type].append(reading)
+            self.series[_key(reading)].append(reading)
             mode = home.mode_at(reading.time_us / 1e6)
             if alarm := alarm_for(reading, mode, reading.enqueued_at, carbon_monoxide_ppm):
                 self.alarming[reading] = alarm.alarm_id
@@ -104,7 +106,7 @@ class Story:
                 alarm_id,
                 reading.sensor_id,
                 reading.sensor_type,
-                self.names[reading.sensor_id, reading.sensor_type],
+                self.names[_key(reading)],
                 wording.alarm(reading.sensor_type),
                 self.time.iso(reading.time_us / 1e6),
             )
@@ -115,7 +117,9 @@ class Story:
         start, end = bounds
         grid = _Grid(start, ceil((end - start) / SLOT_SECONDS))
         keys = sorted(self.series, key=lambda key: (key not in self.switches, self.names[key]))
-        switched = [r for key in keys if key in self.switches for r in self.series[key]]
+        # A window that stands open all day is not activity, but opening it is.
+        stirrings = [r for key in keys if key[1] == "motion" for r in self.series[key]]
+        stirrings += [r for r in self.history.changes if _key(r) in self.switches]
         alarmed = {grid.index(reading) for reading in self.alarming}
         changes = [change for key in keys for change in self._changes(key)]
         changes += [
@@ -132,7 +136,7 @@ class Story:
             readings=len(self.history.readings),
             slots=[
                 Slot(self.time.iso(start + index * SLOT_SECONDS), minutes, index in alarmed)
-                for index, minutes in enumerate(grid.active_minutes(switched))
+                for index, minutes in enumerate(grid.active_minutes(stirrings))
             ],
             lanes=[self._lane(key, grid) for key in keys],
             changes=[change for _, change in changes[:MAX_CHANGES]],
@@ -157,16 +161,23 @@ class Story:
         )
 
     def _lane(self, key: SensorKey, grid: "_Grid") -> Lane:
-        readings = self.series[key]
+        name, readings = self.names[key], self.series[key]
         if key in self.switches:
-            return Lane(self.names[key], active_minutes=grid.active_minutes(readings))
+            minutes = grid.active_minutes(readings)
+            if key[1] == "motion":
+                summary = wording.duration(sum(minutes))
+            else:
+                spells = groupby(reading.value != 0 for reading in readings)
+                summary = wording.spells(key[1], sum(active for active, _ in spells))
+            alarmed = sorted({grid.index(r) for r in self.alarming if _key(r) == key})
+            return Lane(name, summary, active_minutes=minutes, alarm_slots=alarmed)
         values = [reading.value for reading in readings]
         ends = dict.fromkeys(self.state(key, value) for value in (min(values), max(values)))
-        return Lane(self.names[key], means=grid.means(readings), range=" to ".join(ends))
+        return Lane(name, " to ".join(ends), means=grid.means(readings))
 
     def _changes(self, key: SensorKey) -> list[tuple[float, Change]]:
         """Where a sensor turned on or off, or began or ceased to raise alarms."""
-        before = (r for r in self.history.before if (r.sensor_id, r.sensor_type) == key)
+        before = (r for r in self.history.before if _key(r) == key)
         is_switch = key in self.switches
         was = is_switch and any(reading.value for reading in before), False
         changes: list[tuple[float, Change]] = []
@@ -214,6 +225,10 @@ class _Grid(Struct, frozen=True):
         for reading in readings:
             values[self.index(reading)].append(reading.value)
         return [float(f"{fmean(each):.6g}") if each else None for each in values]
+
+
+def _key(reading: StoredReading) -> SensorKey:
+    return reading.sensor_id, reading.sensor_type
 
 
 def _names(home: Home, history: HomeHistory) -> dict[SensorKey, str]:

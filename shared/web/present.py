@@ -64,6 +64,8 @@ class Present:
             doubts.append(f"{open_words} while the home is armed.")
         if alarms or doubts:
             sentence, *notes = [*alarms[:_MAX_NOTES], *doubts]
+            if alarms and not doubts and not any(sensor.alarm for sensor in self.sensors):
+                notes.append("No sensor is raising an alarm now.")
             return Status("alarm" if alarms else "attention", sentence, notes)
         count = len(self.sensors)
         notes = [

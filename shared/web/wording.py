@@ -41,6 +41,16 @@ def alarm(sensor_type: str) -> str:
     return _ALARMS.get(sensor_type, "Alarm")
 
 
+def duration(minutes: int) -> str:
+    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
+
+
+def spells(sensor_type: str, count: int) -> str:
+    """How often a switch was active, as "Open twice", or else the state that it kept."""
+    times = {0: "throughout", 1: "once", 2: "twice"}.get(count, f"{count:,} times")
+    return f"{state(sensor_type, count, switch=True)} {times}"
+
+
 def names(sensors: Sequence[str]) -> str:
     """As "Hall", "Hall and Porch" or "7 sensors"."""
     if len(sensors) > _NAMES_IN_A_SENTENCE:

@@ -1,6 +1,6 @@
 // The resident's chart: half hours across, for the whole home and then for each sensor.
 
-import { html, plural, svg } from "./dom.js";
+import { html, svg } from "./dom.js";
 import { clock } from "./times.js";
 
 const PLOT_TOP = 18;
@@ -21,7 +21,7 @@ function summary(slots) {
   const total = sum(slots.map((slot) => slot.active_minutes));
   if (total === 0) return "No activity was seen.";
   const busiest = slots.reduce((a, b) => (b.active_minutes > a.active_minutes ? b : a));
-  return `Activity in ${plural(total, "minute")}, most from ${clock(busiest.start)}.`;
+  return `Active for ${duration(total)}, busiest around ${clock(busiest.start)}.`;
 }
 
 function bars(slots) {
@@ -44,14 +44,15 @@ function bars(slots) {
     ];
   };
   return svg("svg", { class: "chart", height: BASE + 24, role: "img", "aria-label": "Active minutes in each half hour" },
-    svg("text", { x: 0, y: PLOT_TOP - 6 }, `${top} min`),
+    svg("text", { x: 0, y: PLOT_TOP - 6 }, `${top} min of each half hour`),
     rule(PLOT_TOP), rule(PLOT_TOP + PLOT_HEIGHT / 2), rule(BASE), slots.map(tick), slots.map(bar));
 }
 
-function strip(minutes) {
+function strip(minutes, alarmSlots) {
   const cell = (active, index) => svg("rect", {
-    class: active ? "mark" : "track", ...column(index, minutes.length), height: 12, rx: 1.5,
-    opacity: active ? (0.4 + 0.6 * Math.sqrt(active / SLOT_MINUTES)).toFixed(2) : null,
+    class: alarmSlots.includes(index) ? "alarm-mark" : active ? "mark" : "track",
+    ...column(index, minutes.length), height: 12, rx: 1.5,
+    opacity: active && !alarmSlots.includes(index) ? (0.5 + 0.5 * Math.sqrt(active / SLOT_MINUTES)).toFixed(2) : null,
   });
   return svg("svg", { class: "chart", height: 12, "aria-hidden": "true" }, minutes.map(cell));
 }
@@ -70,12 +71,12 @@ function trace(means) {
     svg("path", { class: "trace", d: means.map(step).join("") }));
 }
 
-const lane = ({ name, active_minutes: minutes, means, range }) =>
+const lane = ({ name, summary: total, active_minutes: minutes, means, alarm_slots: alarmSlots = [] }) =>
   html("li", { class: "lane" },
     html("p", {},
       html("bdi", {}, name), " ",
-      html("span", { class: "soft" }, means ? range : duration(sum(minutes)))),
-    means ? trace(means) : strip(minutes));
+      html("span", { class: "soft" }, total)),
+    means ? trace(means) : strip(minutes, alarmSlots));
 
 export function activityChart(period) {
   if (period.readings === 0) return html("p", { class: "empty" }, "No readings in this period.");

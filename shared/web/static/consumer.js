@@ -77,15 +77,19 @@ function lagChart({ partitions }) {
   }));
 }
 
-function facts({ counts, breakers, redrives }) {
-  const outcomes = Object.entries(counts).filter(([name, count]) => count > 0 || name === "handled");
-  return html("div", {},
-    html("ul", { class: "facts", "aria-label": "Outcomes" },
-      outcomes.map(([name, count]) => html("li", { class: name === "expired" ? "bad" : null },
-        html("b", {}, count.toLocaleString("en")), ` ${name.replace("_", "-")}`)),
-      redrives > 0 && html("li", {}, html("b", {}, whole(redrives)), " being redriven")),
-    html("ul", { class: "facts" }, breakers.map((breaker) => html("li", { class: breaker.open ? "bad" : null },
-      `Breaker of ${breaker.handler} `, html("b", {}, breaker.open ? "open" : "closed")))));
+// Each handler gives every event an outcome of its own, so their counts are not added up.
+function facts({ handlers, breakers, redrives }) {
+  const fact = (tone, ...words) => [html("span", { class: tone }, words), " "];
+  const line = ({ handler, open }) => html("li", {},
+    fact("handler", handler),
+    fact(open ? "bad" : null, "breaker ", html("b", {}, open ? "open" : "closed")),
+    Object.entries(handlers[handler])
+      .filter(([outcome, count]) => count > 0 || outcome === "handled")
+      .map(([outcome, count]) => fact(outcome === "expired" ? "bad" : null,
+        html("b", {}, whole(count)), ` ${outcome.replace("_", "-")}`)));
+  return html("ul", { class: "facts", "aria-label": "Handlers" },
+    breakers.map(line),
+    redrives > 0 && html("li", {}, `${plural(redrives, "letter")} being redriven`));
 }
 
 function reasons(consumer, now) {

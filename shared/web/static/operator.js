@@ -63,24 +63,29 @@ function groupRow(group) {
     "data-until": group.last_failed, "data-count": count,
     "aria-label": `${label} ${plural(count, "letter")} of ${consumer}: ${cause}`,
   }, label);
-  return html("li", { class: "group", "data-key": `${consumer} ${cause}` },
-    html("p", { class: "count" }, count.toLocaleString("en")),
-    html("div", {},
-      html("p", { class: "cause" }, cause),
-      html("details", {},
-        html("summary", { class: "soft" },
-          `${consumer} · latest ${ago(group.last_failed, status?.time ?? new Date().toISOString())}`,
-          capped > 0 && ` · ${capped} out of redrives`),
-        html("ul", {}, group.examples.map(example)))),
+  const latest = ago(group.last_failed, status?.time ?? new Date().toISOString());
+  return html("li", { class: "group", "data-key": consumer },
+    html("details", {},
+      html("summary", {},
+        html("b", {}, count.toLocaleString("en")), ` in ${consumer} `,
+        html("span", { class: "soft" }, `· ${latest}`, capped > 0 && ` · ${capped} out of redrives`)),
+      html("ul", {}, group.examples.map(example))),
     html("div", { class: "actions" }, button("redrive", "Redrive"), button("discard", "Discard")));
 }
+
+const causeList = (groups) =>
+  html("ul", {}, [...new Set(groups.map((group) => group.cause))].map((cause) =>
+    html("li", { class: "cause", "data-key": cause },
+      html("h3", {}, cause),
+      html("ul", {}, groups.filter((group) => group.cause === cause)
+        .sort((a, b) => a.consumer.localeCompare(b.consumer)).map(groupRow)))));
 
 function onLetters(data) {
   letters = data;
   const hadFocus = byId("letters").contains(document.activeElement);
   show(byId("letters-count"), letters.open > 0 && `${letters.open.toLocaleString("en")} open, by cause`);
   show(byId("letters"),
-    letters.open === 0 ? html("p", { class: "empty" }, "No dead letters are open.") : html("ul", {}, letters.groups.map(groupRow)),
+    letters.open === 0 ? html("p", { class: "empty" }, "No dead letters are open.") : causeList(letters.groups),
     letters.groups_left_out > 0 && html("p", { class: "empty" },
       `${plural(letters.groups_left_out, "smaller group")} not shown: see homewatch dlq list.`));
   if (hadFocus && document.activeElement === document.body) byId("letters-title").focus({ preventScroll: true });

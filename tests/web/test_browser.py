@@ -1,0 +1,239 @@
+"""Both pages in real Chromium, served by the real functions on the embedded host."""
+
+import asyncio
+import json
+import re
+import threading
+import time
+from contextlib import AsyncExitStack
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect
+
+from shared.consumer.ports import Outgoing
+from shared.embedded.app import installed_folder, load_app
+from tests.support.apps import running
+from tests.support.browser import chromium
+from tests.support.webhook import LoopbackWebhook
+
+pytestmark = pytest.mark.browser
+
+MARKUP = '<img src=x onerror="document.title=1"><b>Ann & Bo</b>'
+PHONE = {"width": 360, "height": 740}
+
+
+class App:
+    """The host runs on a thread, since Playwright takes this one."""
+
+    def __init__(self, folder, webhook):
+        environ = {"HOMEWATCH_DATA": str(folder), "HOMEWATCH_ALARM_WEBHOOK": webhook.url}
+        environ["HOMEWATCH_TELEMETRY_HUB_PARTITIONS"] = "2"
+        self._loaded = load_app(installed_folder(), environ=environ)
+        self.webhook, self.homes = webhook, self._loaded.homewatch.homes
+        self._loop, self._resources = asyncio.new_event_loop(), AsyncExitStack()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        self.host = self.run(self._resources.enter_async_context(running(self._loaded, port=0)))
+        return self
+
+    def __exit__(self, *_):
+        self.run(self._resources.aclose())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
+
+    def register(self, home_id, **fields):
+        async def put():
+            await self.homes.directory.put([{"home_id": home_id, **fields}])
+            while (home := await self.homes.directory.get(home_id)) is None:
+                await asyncio.sleep(0.1)
+            return home
+
+        base_url = f"http://localhost:{self.host.port}"
+        return self.homes.links.url(self.run(put()), base_url=base_url)
+
+    def send(self, home_id, sensor_id, sensor_type, value, at=None):
+        reading = {"home_id": home_id, "sensor_id": sensor_id, "sensor_type": sensor_type}
+        body = json.dumps(reading | {"value": value, "timestamp": at or time.time()}).encode()
+        self.run(self._loaded.homewatch.hub("telemetry").send([Outgoing(body, home_id)]))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=30_000)
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def app(browser, tmp_path_factory):
+    with LoopbackWebhook() as webhook, App(tmp_path_factory.mktemp("data"), webhook) as app:
+        yield app
+
+
+@pytest.fixture
+def page(browser):
+    """A phone in another time zone. A script error or a breach of the policy fails the test."""
+    context = browser.new_context(viewport=PHONE, timezone_id="Pacific/Auckland")
+    page, faults = context.new_page(), []
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+    yield page
+    too_wide = page.evaluate("document.documentElement.scrollWidth > innerWidth")
+    context.close()
+    assert (faults, too_wide) == ([], False)
+
+
+def sentence(page):
+    return page.get_by_role("status").locator(".sentence")
+
+
+def section(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def open_quiet_home(app, page, home_id, **fields):
+    link = app.register(home_id, sensors={"d": "Front door"}, **fields)
+    app.send(home_id, "d", "door", "closed")
+    page.goto(link)
+    expect(sentence(page)).to_have_text("All quiet.")
+
+
+def test_a_reading_shows_by_itself_and_leaves_the_focus_alone(app, page):
+    open_quiet_home(app, page, "live")
+    with page.expect_response(lambda response: response.status == 304):
+        page.get_by_label("Open a day").focus()
+    app.send("live", "d", "door", "open")
+    expect(section(page, "Sensors").get_by_role("listitem")).to_contain_text("Open")
+    expect(section(page, "Timeline")).to_contain_text("Front door Open")
+    expect(page.get_by_label("Open a day")).to_be_focused()
+
+
+def test_an_alarm_takes_the_top_of_the_page(app, page):
+    open_quiet_home(app, page, "alarm", mode="away")
+    app.send("alarm", "d", "door", "open")
+    expect(sentence(page)).to_have_text("Front door: door opened while armed.")
+    expect(section(page, "Alarms")).to_contain_text("Door opened while armed")
+    expect(page).to_have_title(re.compile("^Alarm"))
+
+
+def test_a_page_that_loses_its_server_stops_saying_all_quiet(app, page):
+    open_quiet_home(app, page, "offline")
+    page.context.set_offline(True)
+    expect(sentence(page)).to_contain_text("cannot be reached")
+    page.context.set_offline(False)
+    expect(sentence(page)).to_have_text("All quiet.")
+
+
+def test_a_server_that_never_answers_is_noticed(app, page):
+    open_quiet_home(app, page, "hung")
+    held = []
+    page.route("**/api/homes/*", lambda route: held.append(route))
+    expect(sentence(page)).to_contain_text("cannot be reached")
+    held[0].continue_()
+    expect(sentence(page)).to_have_text("All quiet.")
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_pause_on_the_operators_page_shows_on_the_residents(app, page):
+    open_quiet_home(app, page, "paused")
+    operator = page.context.new_page()
+    operator.goto(app.host.operator_link)
+    operator.get_by_role("button", name="Pause aggregates").press("Enter")
+    expect(sentence(operator)).to_have_text("aggregates is paused.")
+    expect(sentence(page)).to_contain_text("Readings are delayed")
+    expect(operator.get_by_role("button", name="Resume aggregates")).to_be_focused()
+    operator.keyboard.press("Enter")
+    expect(sentence(page)).to_have_text("All quiet.")
+
+
+def test_old_readings_are_called_stale_and_their_days_can_be_opened(app, page):
+    link = app.register("old", timezone="America/Los_Angeles")
+    app.send("old", "Hall", "motion", 1, at="2011-06-15T17:00:00Z")
+    app.send("old", "Hall", "motion", 0, at="2011-06-17T17:30:00Z")
+    page.goto(link)
+    expect(sentence(page)).to_have_text("Hall has been silent since 10:30 on 17 June 2011.")
+    expect(section(page, "Activity")).to_contain_text("17 June 2011")
+    page.get_by_role("button", name="Earlier day").press("Enter")
+    expect(section(page, "Activity")).to_contain_text("No readings in this period.")
+    page.get_by_label("Open a day").fill("2011-06-15")
+    expect(section(page, "Timeline").locator("time")).to_have_text("10:00")
+    page.get_by_role("button", name="Latest").click()
+    expect(section(page, "Activity")).to_contain_text("17 June 2011")
+
+
+def test_names_that_hold_markup_stay_text(app, page):
+    home_id = "../é/<i>?#"
+    link = app.register(home_id, name=MARKUP, sensors={"s": MARKUP})
+    app.send(home_id, "s", "leak", 1)
+    app.send(home_id, "w" * 128, "constructor", 7)
+    page.goto(link)
+    expect(sentence(page)).to_have_text(f"{MARKUP}: water leak detected.")
+    expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
+    expect(section(page, "Sensors")).to_contain_text("w" * 128)
+    expect(page.locator("img[src=x]")).to_have_count(0)
+    by_path = page.request.get(
+        f"{app.host.url}/homes/{quote(home_id, safe='')}",
+        headers={"Authorization": f"Bearer {link.partition('#token=')[2]}"},
+    )
+    assert by_path.json()["home_id"] == home_id
+
+
+def test_a_refused_link_shows_nothing_of_the_home(app, page):
+    link = app.register("refused", name="Rose Cottage")
+    for wrong in (link.partition("#")[0], link[:-3], f"{link.partition('#')[0]}#token=é.é"):
+        page.goto("about:blank")
+        page.goto(wrong)
+        expect(sentence(page)).to_have_text("This link does not work.")
+    page.goto(link)
+    expect(page.get_by_role("heading", level=1)).to_have_text("Rose Cottage")
+    app.run(app.homes.directory.delete("refused"))
+    expect(sentence(page)).to_have_text("This link does not work.")
+    assert "Rose Cottage" not in page.content()
+
+
+def test_only_the_operators_routes_need_the_function_key(app, page):
+    assert page.request.get(f"{app.host.url}/health").json() == {"status": "ok"}
+    for route in ("operator", "operator/status", "operator/letters?code=wrong"):
+        assert page.request.get(f"{app.host.url}/{route}").status == 401
+    pause = page.request.post(f"{app.host.url}/operator/pause", data={"consumer": "router"})
+    assert pause.status == 401
+
+
+def test_a_redrive_delivers_an_alarm_that_the_webhook_refused(app, page):
+    app.webhook.answer = lambda call: 400 if call.json["home_id"] == "redrive" else 200
+    app.send("redrive", "s", "smoke", 1)
+    page.goto(app.host.operator_link)
+    redrive = page.get_by_role("button", name=re.compile("Redrive 1 letter of notifier.*HTTP 400"))
+    expect(redrive).to_be_visible()
+    app.webhook.answer = 200
+    redrive.click()
+    expect(page.get_by_text("1 letter will be run again.")).to_be_visible()
+    expect(redrive).to_have_count(0)
+    expect(page.get_by_text("being redriven")).to_have_count(0)
+    for _ in range(300):
+        if delivered := [c for c in app.webhook.accepted if c.json["home_id"] == "redrive"]:
+            break
+        page.wait_for_timeout(100)
+    assert len(delivered) == 1
+
+
+def test_a_discard_asks_first_and_a_letters_body_stays_text(app, page):
+    app.send("discard", "s", "door", MARKUP)
+    page.goto(app.host.operator_link)
+    discard = page.get_by_role("button", name="Discard 1 letter of aggregates")
+    page.get_by_text("1 in aggregates").click()
+    expect(page.locator("details[open] code")).to_contain_text("<b>Ann & Bo</b>")
+    discard.click()
+    page.keyboard.press("Escape")
+    discard.click()
+    page.get_by_role("dialog").get_by_role("button", name="Discard").click()
+    expect(page.get_by_text("1 letter discarded.")).to_be_visible()
+    expect(discard).to_have_count(0)
+    expect(page.get_by_role("button", name="Discard 1 letter of router")).to_be_visible()
