@@ -1,0 +1,182 @@
+"""A test kit for handlers: the real consumer on a hub and store in memory, with no waiting.
+
+harness = Harness(orders)
+harness.fail(Unavailable("the database is down"), times=20)
+harness.send({"order_id": "a-1"}, key="customer-7")
+harness.run(seconds=600)
+assert harness.counts == {"handled": 1}
+"""
+
+import asyncio
+import copy
+import dataclasses
+import inspect
+import math
+import weakref
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from random import Random
+from typing import Any, TypeVar
+
+import msgspec
+
+from shared.consumer import Consumer, Event, Unavailable, letters
+from shared.consumer.consumer import Handler
+from shared.consumer.cursor import Letter
+from shared.consumer.ports import Outgoing
+from shared.consumer.runtime import Runtime
+from shared.consumer.status import ConsumerStatus, read_consumer
+from shared.settings import tuned
+from shared.simulation.loop import VirtualLoop
+from shared.simulation.memory import MemoryHub, MemoryStore
+
+__all__ = ["Harness"]
+
+T = TypeVar("T")
+
+_UPKEEP_SECONDS = 10.0
+_BATCH_EVENTS = 2_000
+
+
+@dataclasses.dataclass
+class _Fault:
+    error: Exception
+    times: float
+    when: Callable[[Any], object] | None
+    handler: str | None
+
+
+class Harness:
+    """Runs one consumer. `settings` are as in the environment: `{"HOMEWATCH_RETRY": "fixed"}`."""
+
+    def __init__(
+        self,
+        consumer: Consumer[Any],
+        *,
+        partitions: int = 1,
+        settings: Mapping[str, str] | None = None,
+    ) -> None:
+        self._loop = VirtualLoop()
+        weakref.finalize(self, self._loop.close)
+        self.clock = self._loop.wall_clock
+        self.store = MemoryStore(self.clock)
+        self._hubs = {consumer.hub: MemoryHub(self.clock, partitions)}
+        self._faults: list[_Fault] = []
+        self._consumer = copy.copy(consumer)
+        self._consumer.handlers = {n: self._faulty(h) for n, h in consumer.handlers.items()}
+        self._policy = tuned(consumer.policy, settings or {}, consumer.name)
+        self._random = Random(0)
+        self._delivered: dict[str, int] = {}
+        self.restart()
+
+    def send(
+        self,
+        *bodies: object,
+        key: str | None = None,
+        properties: Mapping[str, Any] | None = None,
+        system_properties: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Put events on the consumer's hub: bytes as they are, anything else as JSON."""
+        headers = dict(properties or {}) or None, None, dict(system_properties or {}) or None
+        encoded = [b if isinstance(b, bytes) else msgspec.json.encode(b) for b in bodies]
+        self._hub(self._consumer.hub).append([Outgoing(body, key, *headers) for body in encoded])
+
+    def run(self, seconds: float = 0.0) -> None:
+        """Deliver what was sent, then let that much time pass, with upkeep running."""
+        self._wait(self._run(seconds))
+
+    def fail(
+        self,
+        error: Exception,
+        *,
+        times: float = math.inf,
+        when: Callable[[Any], object] | None = None,
+        handler: str | None = None,
+    ) -> None:
+        """Raise `error` in place of the next calls, or of those with a value that `when` picks."""
+        self._faults.append(_Fault(error, times, when, handler))
+
+    def heal(self) -> None:
+        self._faults.clear()
+
+    def skip(self) -> None:
+        """Checkpoint past what was sent without delivering it, as the host does after a failure."""
+        for partition, events in self._hub(self._consumer.hub).events.items():
+            self._delivered[partition] = events[-1].sequence_number + 1 if events else 0
+
+    def restart(self) -> None:
+        """Lose the process's memory, and have the host deliver everything again."""
+        self._runtime = self._new_runtime()
+        self._delivered.clear()
+
+    def redrive(self, *, body: bytes | None = None) -> None:
+        """Redrive every open letter at the next `run`."""
+        self._wait(letters.redrive(self._runtime, letters.Query(), body=body))
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The outcomes that have occurred, summed over the handlers."""
+        return {outcome: count for outcome, count in self._status().counts.items() if count}
+
+    @property
+    def lag(self) -> int:
+        """How many events are not settled."""
+        return self._status().lag_events
+
+    @property
+    def letters(self) -> list[Letter]:
+        """The open dead letters, each with `id`, `error`, `attempts` and `event`."""
+        return self._wait(letters.open_letters(self._runtime))
+
+    def emitted(self, hub: str) -> list[Event]:
+        return [event for events in self._hub(hub).events.values() for event in events]
+
+    def _new_runtime(self, **options: Any) -> Runtime:
+        random = Random(self._random.random())
+        runtime = Runtime(
+            store=self.store, hub=self._hub, clock=self.clock, random=random, **options
+        )
+        runtime.add(self._consumer, self._policy)
+        return runtime
+
+    def _hub(self, name: str) -> MemoryHub:
+        return self._hubs.get(name) or self._hubs.setdefault(name, MemoryHub(self.clock))
+
+    def _status(self) -> ConsumerStatus:
+        return self._wait(read_consumer(self._runtime, self._consumer.name, exact=True))
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._loop.run_until_complete(work)
+
+    async def _run(self, seconds: float) -> None:
+        await asyncio.gather(*map(self._deliver, self._hub(self._consumer.hub).events))
+        until = self._loop.time() + seconds
+        while True:
+            await self._runtime.upkeep()
+            if self._loop.time() >= until:
+                return await self._runtime.flush()
+            await asyncio.sleep(min(_UPKEEP_SECONDS, until - self._loop.time() + 0.001))
+
+    async def _deliver(self, partition: str) -> None:
+        hub = self._hub(self._consumer.hub)
+        while events := await hub.read(
+            partition, group="", start=self._delivered.get(partition, 0), limit=_BATCH_EVENTS
+        ):
+            self._delivered[partition] = events[-1].sequence_number + 1
+            with suppress(Unavailable):
+                await self._runtime.process(self._consumer.name, partition, events)
+
+    def _faulty(self, handler: Handler) -> Handler:
+        faults = self._faults
+
+        async def call(given: Any, output: Any) -> None:
+            values = given if handler.takes_batches else [given]
+            for fault in faults:
+                applies = fault.times > 0 and fault.handler in (None, handler.name)
+                if applies and (fault.when is None or any(map(fault.when, values))):
+                    fault.times -= 1
+                    raise fault.error.with_traceback(None)
+            if inspect.isawaitable(result := handler.function(given, output)):
+                await result
+
+        return dataclasses.replace(handler, function=call)
