@@ -53,6 +53,17 @@ class Lane:
         self, hub_created_at: float, partition: PartitionInfo, budget: Budget, *, eager: bool
     ) -> bool:
         """Do what no trigger is about to do, and say whether work is left for another turn."""
+        while not await self._tend(hub_created_at, partition, budget, eager):
+            # Redrives keep to their rate. The wait is outside the lock, so triggers go on.
+            cursor, now = self.ledger.cursor, self.scope.world.clock()
+            if not (cursor and cursor.redrives and 0 < cursor.redrive_at - now < STEP_SECONDS):
+                return False
+            await asyncio.sleep(cursor.redrive_at - now + 0.001)
+        return True
+
+    async def _tend(
+        self, hub_created_at: float, partition: PartitionInfo, budget: Budget, eager: bool
+    ) -> bool:
         if self._lock.get().locked():
             return False
         async with self._turn():
@@ -134,11 +145,12 @@ class Lane:
         if offer and cursor.next_sequence < offer.first and offer.holds_others_back():
             behind = False
         if not (due or behind):
-            return offer is None and await self._await_redrives(cursor, budget)
+            return False
         suspects_only = not behind and all(waiting.attempts for waiting in due)
         if not scope.breaker.admits_calls(suspects_only=suspects_only):
             return False
-        stretch = Stretch([], cursor.next_sequence)
+        start = cursor.next_sequence
+        stretch = Stretch([], start)
         if cursor.singles_left:
             due, goal = due[:1], goal if not due else 0
         if behind and goal:
@@ -146,9 +158,10 @@ class Lane:
             if cursor.singles_left and len(stretch.events) > 1:
                 only = stretch.events[0]
                 stretch = structs.replace(stretch, events=[only], end=only.sequence_number + 1)
-        return await self._is_ready(cursor, due, stretch) and await self._work(
-            cursor, Work(scope, ledger, self._keys, due, stretch, offer), budget
-        )
+        if not await self._is_ready(cursor, due, stretch):
+            return False
+        work = Work(scope, ledger, self._keys, due, stretch, offer)
+        return await self._work(cursor, work, budget) or cursor.next_sequence > start
 
     async def _work(self, cursor: Cursor, work: Work, budget: Budget) -> bool:
         async with self.scope.world.floor.get().enter(alone=lease.isolation(cursor) != "none"):
@@ -225,14 +238,6 @@ class Lane:
         cursor.redrives = cursor.redrives[redrive.offset >= redrive.count :]
         cursor.redrive_at = now + len(letters) / redrive.per_second
         self.ledger.dirty = True
-
-    async def _await_redrives(self, cursor: Cursor, budget: Budget) -> bool:
-        wait_seconds = cursor.redrive_at - self.scope.world.clock()
-        left_seconds = budget.start_by - asyncio.get_running_loop().time()
-        if not cursor.redrives or not 0 < wait_seconds < left_seconds:
-            return False
-        await asyncio.sleep(wait_seconds + 0.001)
-        return True
 
     async def _save_if_due(self, *, now: bool = False) -> None:
         """A cursor that has only moved is saved every few seconds: losing it costs a re-read."""

@@ -86,12 +86,14 @@ class Ledger:
                     cursor_name(self.lane), data, etag=known.etag if known else None
                 )
             except Conflict:
-                if not await self.refresh() or self._blob is known:
+                if not await self.refresh() or self._blob is known or self._blob is None:
                     raise
+                if self._blob.data != data:
+                    continue  # What landed was an earlier write of ours.
             else:
-                self._blob, self.own = Blob(data, etag), True
-                self.dirty = self.urgent = False
-                return
+                self._blob = Blob(data, etag)
+            self.own, self.dirty, self.urgent = True, False, False
+            return
 
     def _token(self) -> str:
         return f"{self._random.getrandbits(64):016x}"

@@ -19,7 +19,8 @@ def log_event(level: int, what: str, lane: LaneId, event: Event, error: BaseExce
         "sequence_number": event.sequence_number,
         "body": repr(event.body[:_EXCERPT_BYTES])[2:-1],
     }
-    if isinstance(trace := (event.properties or {}).get("traceparent"), str):
+    properties = event.properties or {}
+    if isinstance(trace := properties.get("traceparent") or properties.get("Diagnostic-Id"), str):
         dimensions["traceparent"] = trace[:_EXCERPT_BYTES]
     log.log(
         level,

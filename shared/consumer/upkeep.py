@@ -51,7 +51,9 @@ class _Turn:
             partitions = await finish_all(map(hub.partition, info.partitions))
         except Unavailable as error:
             log.warning("Upkeep cannot reach the hub of %s: %s", name, describe(error))
+            self._world.metrics.gauge("hub_unreachable", True, {"consumer": name})
             return
+        self._world.metrics.gauge("hub_unreachable", False, {"consumer": name})
         work = [
             (lane, partition)
             for id_, partition in zip(info.partitions, partitions, strict=True)

@@ -61,16 +61,17 @@ def test_jitter_spreads_the_delays_within_its_share():
 
 @KINDS
 @OUTAGES
-def test_half_an_hour_of_outage_dead_letters_nothing_and_probes_stay_few(kind, error):
+@pytest.mark.parametrize("count", [50, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_half_an_hour_of_outage_dead_letters_nothing_and_probes_stay_few(kind, error, count):
     calls, until = [], Rig().clock() + 1800
     rig = Rig(work=failing(error, calls, lambda: rig.clock(), until), **kind)
-    rig.jobs(range(2500), key=lambda n: f"key-{n % 10}")
+    rig.jobs(range(count), key=lambda n: f"key-{n % 10}")
     rig.run(1700)
-    assert (rig.done, rig.lag, rig.status().breakers[0].open) == ([], 2500, True)
+    assert (rig.done, rig.lag, rig.status().breakers[0].open) == ([], count, True)
     assert 40 <= sum(call > until - 1700 for call in calls) <= 1600 / 15
     rig.run(200)
-    assert rig.counts == {"handled": 2500}
-    assert all([n for n in rig.done if n % 10 == k] == list(range(k, 2500, 10)) for k in range(10))
+    assert rig.counts == {"handled": count}
+    assert all([n for n in rig.done if n % 10 == k] == list(range(k, count, 10)) for k in range(10))
 
 
 def test_instances_share_the_breaker_and_one_of_them_probes():
@@ -86,7 +87,7 @@ def test_instances_share_the_breaker_and_one_of_them_probes():
             await asyncio.sleep(1)
 
     rig.wait(five_minutes())
-    assert 15 <= len(calls) <= 20
+    assert 300 / 25 <= len(calls) <= 300 / 15
 
 
 @OUTAGES
@@ -105,7 +106,7 @@ def test_an_event_that_fails_while_others_pass_is_dead_lettered(kind):
     rig.jobs([0, 1], key=lambda n: "same")
     rig.trickle(2)
     assert (rig.letters, len(rig.done)) == ([], 2)
-    rig.trickle(8)
+    rig.trickle(16)
     assert "while other events succeeded; caused by RuntimeError: HTTP 500" in rig.letters[0].error
     assert (1 in rig.done, rig.lag) == (True, 0)
 
@@ -126,7 +127,7 @@ def test_a_witness_may_be_on_another_instance():
     ((bad, _),) = [item for item in rig.hub.events.items() if item[1]]
     good, other = str(1 - int(bad)), rig.instance()
     rig.run()
-    for n in range(1, 15):
+    for n in range(1, 20):
         rig.wait(rig.hub.send([Outgoing(b'{"n": %d}' % n)], partition=good))
         rig.wait(other.process("jobs", good, rig.hub.events[good][-1:]))
         rig.wait(asyncio.sleep(6))

@@ -146,8 +146,7 @@ def test_redrives_keep_to_their_rate():
     rig.wait(letters.redrive(rig.runtime, Query(), per_second=5))
     started = rig.clock()
     rig.run()
-    rig.run(10)
-    assert (len(rig.done), rig.clock() - started >= 19) == (100, True)
+    assert (len(rig.done), 19 <= rig.clock() - started < 21) == (100, True)
 
 
 def test_queries_pick_letters_and_a_dry_run_changes_nothing():
