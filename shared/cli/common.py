@@ -10,7 +10,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+ConsumerArgument = Annotated[str, typer.Argument(help="A consumer's name, as `status` lists it.")]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
@@ -185,6 +186,27 @@ def find_hub(loaded: "LoadedApp", name: str) -> tuple[str, "Hub"]:
     if name not in names:
         fail(f"this app has no hub {name!r}: it has {', '.join(sorted(homewatch.hubs))}", code=2)
     return names[name], homewatch.hub(names[name])
+
+
+def check_consumer(loaded: "LoadedApp", name: str | None) -> None:
+    names = loaded.homewatch.runtime.consumers
+    if name is not None and name not in names:
+        fail(f"this app has no consumer {name!r}: it has {', '.join(names) or 'none'}", code=2)
+
+
+async def find_partitions(hub: "Hub", only: str | None) -> tuple[str, ...]:
+    """The partition that was asked for, or else all of them."""
+    partitions = (await hub.info()).partitions
+    if only not in (None, *partitions):
+        fail(f"the hub has no partition {only!r}, only {partitions[0]} to {partitions[-1]}", code=2)
+    return partitions if only is None else (only,)
+
+
+async def working(description: str, work: Awaitable[T]) -> T:
+    """Show a moving bar during work whose size is not known."""
+    with progress() as bars:
+        bars.add_task(description, total=None)
+        return await work
 
 
 def run(coroutine: Coroutine[Any, Any, T], closing: "LoadedApp | None" = None) -> T:

@@ -11,7 +11,7 @@ import typer
 from rich.text import Text
 
 from shared.cli import common
-from shared.cli.common import JsonOption, fail, iso, printable
+from shared.cli.common import JsonOption, iso, printable
 from shared.consumer.ports import Event, Hub
 
 if TYPE_CHECKING:
@@ -84,10 +84,7 @@ class _Reader:
 async def _tail(
     reader: _Reader, only: str | None, last: int | None, follow: bool, as_json: bool
 ) -> None:
-    partitions = (await reader.hub.info()).partitions
-    if only not in (None, *partitions):
-        fail(f"the hub has no partition {only!r}, only {partitions[0]} to {partitions[-1]}", code=2)
-    partitions = partitions if only is None else (only,)
+    partitions = await common.find_partitions(reader.hub, only)
     ranges: dict[str, range] = {}
     printed = False
     while True:

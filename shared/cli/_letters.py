@@ -1,0 +1,174 @@
+"""Dead letters as `homewatch dlq` prints them, and a corrected body as it reads one."""
+
+import codecs
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+from rich.text import Text
+
+from shared.cli import common
+from shared.cli.common import InputError, iso, out, print_json, printable, table
+from shared.consumer import Consumer
+from shared.consumer.cursor import Letter
+from shared.consumer.errors import describe
+from shared.consumer.letters import cause_of
+from shared.consumer.ports import Event
+
+_ERROR_CHARACTERS = 200
+_BODY_BYTES = 4_000
+_MAX_BODY_BYTES = 1 << 20
+_BAR_FROM_LETTERS = 10_000
+# The UTF-32 marks come first, since one of them starts with a UTF-16 mark.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+
+
+def print_letters(letters: Sequence[Letter], *, as_json: bool, with_state: bool) -> None:
+    if as_json:
+        long = len(letters) >= _BAR_FROM_LETTERS and not sys.stdout.isatty()
+        with common.progress() if long else nullcontext() as bars:
+            for letter in bars.track(letters, description="Writing") if bars else letters:
+                print_json(_as_json(letter))
+        return
+    # Two lines a letter: in a table of 80 columns, the error would get a dozen.
+    for letter in letters:
+        about = [iso(int(letter.failed_at)), letter.lane.consumer]
+        about += [letter.state] * with_state
+        about += [] if letter.event.key is None else [f"key {_cut(letter.event.key, 60)}"]
+        out.print(Text.assemble((letter.id, "bold"), "  ", printable("  ".join(about))))
+        out.print(f"  {printable(_cut(letter.error, _ERROR_CHARACTERS))}")
+
+
+def print_causes(letters: Sequence[Letter], limit: int | None, *, as_json: bool) -> int:
+    """Print the commonest causes, and say how many are left out."""
+    groups: dict[tuple[str, str], list[Letter]] = defaultdict(list)
+    for letter in letters:
+        groups[letter.lane.consumer, cause_of(letter)].append(letter)
+    shown = sorted(groups.items(), key=lambda group: -len(group[1]))[:limit]
+    rows = []
+    for (consumer, cause), group in shown:
+        times = [letter.failed_at for letter in group]
+        if as_json:
+            span = {"first_failed": iso(min(times)), "last_failed": iso(max(times))}
+            about = {"consumer": consumer, "cause": cause, "count": len(group)}
+            print_json(about | span | {"example_id": group[-1].id})
+        rows.append((len(group), consumer, iso(int(max(times))), cause))
+    if not as_json:
+        causes = table("letters", "consumer", "last failed", "cause", rows=rows)
+        for column in causes.columns[:-1]:
+            column.no_wrap = True
+        out.print(causes)
+    return len(groups) - len(shown)
+
+
+def print_history(history: Sequence[Letter], *, as_json: bool) -> None:
+    # Each handler has its own copy of an undecodable event. It is open while any of them is.
+    copies = {entry.lane: entry for entry in history}.values()
+    letter = max(copies, key=lambda x: (x.state == "open", x.state == "redriving", x.publish))
+    changes = [
+        {
+            "time": iso(entry.changed_at),
+            "handler": entry.lane.handler,
+            "state": entry.state,
+            "note": entry.note,
+            "error": entry.error if entry.state == "open" else None,
+        }
+        for entry in history
+    ]
+    if as_json:
+        print_json(_as_json(letter) | {"history": changes})
+        return
+    event, lane = letter.event, letter.lane
+    fields = {
+        "id": letter.id,
+        "state": letter.state,
+        "consumer": f"{lane.consumer}, handler {', '.join(x.lane.handler for x in copies)}",
+        "source": f"{letter.hub}, partition {lane.partition}, event {event.sequence_number}",
+        "enqueued": iso(int(event.enqueued_at)),
+        "key": event.key,
+        "content type": event.content_type,
+        "properties": event.properties,
+        "system": event.system_properties,
+        "tries": f"{common.counted(letter.attempts, 'attempt')}, "
+        + common.counted(letter.rounds, "redrive"),
+        "error": letter.error,
+        "body": _excerpt(event.body),
+        "corrected": None if letter.corrected_body is None else _excerpt(letter.corrected_body),
+    }
+    for name, value in fields.items():
+        if value:
+            out.print(Text.assemble((f"{name:<13}", "bold"), printable(value)))
+    rows = [(iso(int(x.changed_at)), x.lane.handler, x.state, x.note or None) for x in history]
+    out.print()
+    out.print(table("changed", "handler", "to", "note", rows=rows))
+
+
+def read_body(name: str, event: Event, consumer: Consumer[Any]) -> bytes:
+    """The file as it is, if the consumer can decode that, or else without an editor's encoding.
+
+    A body that cannot be decoded is refused here, where it does not use up a round.
+    """
+    with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
+        body = file.read(_MAX_BODY_BYTES + 1)
+    name = "stdin" if name == "-" else name
+    if len(body) > _MAX_BODY_BYTES:
+        raise InputError(f"{name} is larger than an event can be ({_MAX_BODY_BYTES:,} bytes)")
+    if not body:
+        raise InputError(f"{name} is empty, so nothing was redriven")
+    if _flaw(body, event, consumer) is None:
+        return body
+    encoding = next((each for each, marks in _MARKS.items() if body.startswith(marks)), None)
+    with suppress(UnicodeError):
+        body = body.decode(encoding).encode() if encoding else body
+    if (flaw := _flaw(body, event, consumer)) is not None:
+        raise InputError(f"{consumer.name} cannot decode {name}, so nothing was redriven: {flaw}")
+    return body
+
+
+def _flaw(body: bytes, event: Event, consumer: Consumer[Any]) -> str | None:
+    try:
+        consumer.decode(structs.replace(event, body=body, content_type=None))
+    except Exception as error:  # A user's decoder may raise anything.
+        return describe(error)
+    return None
+
+
+def _as_json(letter: Letter) -> dict[str, Any]:
+    event = letter.event
+    return {
+        "id": letter.id,
+        "state": letter.state,
+        "consumer": letter.lane.consumer,
+        "handler": letter.lane.handler,
+        "hub": letter.hub,
+        "partition": letter.lane.partition,
+        "sequence_number": event.sequence_number,
+        "enqueued_time": iso(event.enqueued_at),
+        "failed_time": iso(letter.failed_at),
+        "error": letter.error,
+        "attempts": letter.attempts,
+        "rounds": letter.rounds,
+        "key": event.key,
+        "properties": event.properties or {},
+        "content_type": event.content_type,
+        "system_properties": event.system_properties or {},
+        "body_base64": event.body,
+        "corrected_body_base64": letter.corrected_body,
+    }
+
+
+def _cut(text: str, characters: int) -> str:
+    return text if len(text) <= characters else f"{text[:characters]}..."
+
+
+def _excerpt(body: bytes) -> str:
+    text = body[:_BODY_BYTES].decode(errors="backslashreplace") or "(no body)"
+    return text + (f"... ({len(body):,} bytes: see --body)" if len(body) > _BODY_BYTES else "")

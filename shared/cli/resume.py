@@ -1,0 +1,19 @@
+"""`homewatch resume`."""
+
+from shared.cli import common
+from shared.cli.common import ConsumerArgument, JsonOption
+from shared.consumer.controls import resume
+
+
+def command(consumer: ConsumerArgument, as_json: JsonOption = False) -> None:
+    """Undo a pause, and let stopped partitions try again."""
+    loaded = common.open_app()
+    common.check_consumer(loaded, consumer)
+    work = common.working("Resuming", resume(loaded.homewatch.runtime, consumer))
+    changed = common.run(work, closing=loaded)
+    if as_json:
+        common.print_json({"consumer": consumer, "paused": False, "changed": changed})
+    elif changed:
+        common.out.print(f"{consumer} is resumed. The running app catches up by itself.")
+    else:
+        common.out.print(f"{consumer} was neither paused nor stopped.")

@@ -1,0 +1,188 @@
+"""`homewatch status`."""
+
+import asyncio
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from shared.cli import common
+from shared.cli._standing import Partition, Standing, first_expiry, read_standing
+from shared.cli.common import JsonOption, counted, duration, iso, out, printable, table
+from shared.consumer.errors import StoredDataError, Unavailable, describe
+from shared.consumer.status import OUTCOMES
+
+if TYPE_CHECKING:
+    from shared.wiring import Homewatch
+
+_WATCH_SECONDS = 2.0
+_FURTHEST_BEHIND = 5
+_LINES_OF_A_KIND = 5
+_NOTE_SECONDS = 7 * 86_400
+_SOON_SECONDS = 6 * 3_600
+
+
+def command(
+    consumer: Annotated[
+        str | None, typer.Argument(help="Only this consumer, with every partition.")
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it live.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each consumer's lag, breakers and outcomes, and why anything waits."""
+    loaded = common.open_app()
+    common.check_consumer(loaded, consumer)
+    if not loaded.homewatch.runtime.consumers:
+        common.err.print("This app has no consumers.")
+        return
+    common.run((_watch if watch else _once)(loaded.homewatch, consumer, as_json), closing=loaded)
+
+
+async def _read(
+    homewatch: "Homewatch", only: str | None, *, exact: bool
+) -> tuple[list[Standing], list[str]]:
+    """One consumer's unreachable hub must not hide the others."""
+
+    async def read(name: str) -> Standing | str:
+        try:
+            return await read_standing(homewatch, name, exact=exact)
+        except (Unavailable, StoredDataError) as error:
+            return f"the status of {name} cannot be read: {describe(error)}"
+
+    found = await asyncio.gather(*map(read, [only] if only else homewatch.runtime.consumers))
+    return [x for x in found if isinstance(x, Standing)], [x for x in found if isinstance(x, str)]
+
+
+async def _once(homewatch: "Homewatch", only: str | None, as_json: bool) -> None:
+    standings, errors = await common.working("Reading", _read(homewatch, only, exact=True))
+    _print(standings, errors, only, as_json)
+    if errors:
+        raise typer.Exit(1)
+
+
+async def _watch(homewatch: "Homewatch", only: str | None, as_json: bool) -> None:
+    live = Live(console=out, auto_refresh=False) if out.is_terminal and not as_json else None
+    with common.stop_on_signal() as stop, live or nullcontext():
+        while not stop.is_set():
+            standings, errors = await _read(homewatch, only, exact=False)
+            heading = Text(f"\n{iso(int(time.time()))}. Ctrl-C ends this.", "dim")
+            if live:
+                failures = [Text(printable(error), "red") for error in errors]
+                live.update(Group(heading, *_report(standings, only), *failures), refresh=True)
+            else:
+                if not as_json:
+                    out.print(heading)
+                _print(standings, errors, only, as_json)
+                sys.stdout.flush()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _WATCH_SECONDS)
+
+
+def _print(standings: list[Standing], errors: list[str], only: str | None, as_json: bool) -> None:
+    for part in standings if as_json else _report(standings, only):
+        (common.print_json if as_json else out.print)(part)
+    for error in errors:
+        common.report_error(error)
+
+
+def _report(standings: list[Standing], only: str | None) -> Iterator[RenderableType]:
+    if not standings:
+        return
+    handlers = [(standing, handler) for standing in standings for handler in standing.handlers]
+    lag = "lag", "oldest", "expires in"
+    yield table("consumer", "state", *lag, rows=[_lag_row(*pair) for pair in handlers])
+    yield Text()
+    # The two rare outcomes would push the table past 80 columns, and mostly hold zeros.
+    rare = {name for name in ("dropped", "expired") if not any(s.counts[name] for s in standings)}
+    outcomes = [name for name in OUTCOMES if name not in rare]
+    counts = [(_label(s, name), *(s.handlers[name][o] for o in outcomes)) for s, name in handlers]
+    yield table("consumer", *(name.replace("_", "-") for name in outcomes), rows=counts)
+    if lines := [line for standing in standings for line in _remarks(standing, bool(only))]:
+        yield Text()
+        yield from lines
+    lanes = [(s, lane) for s in standings for lane in s.partitions if only or lane.lag_events]
+    if not only:
+        lanes = sorted(lanes, key=lambda pair: -pair[1].lag_seconds)[:_FURTHEST_BEHIND]
+    if lanes:
+        rows = [(_label(s, p.handler), p.partition, p.cursor, *_lag([p])) for s, p in lanes]
+        yield Text()
+        yield table("consumer" if only else "furthest behind", "partition", "next", *lag, rows=rows)
+    if lanes and not only:
+        yield Text("`homewatch status CONSUMER` shows every partition.", "dim")
+
+
+def _label(standing: Standing, handler: str) -> str:
+    return f"{standing.consumer}/{handler}" if len(standing.handlers) > 1 else standing.consumer
+
+
+def _lag_row(standing: Standing, handler: str) -> tuple[object, ...]:
+    lanes = [lane for lane in standing.partitions if lane.handler == handler]
+    states = {
+        ("paused", "yellow"): standing.paused,
+        ("stopped", "red"): any(lane.stopped for lane in lanes),
+        ("breaker open", "red"): any(b.open for b in standing.breakers if b.handler == handler),
+        ("waiting", "yellow"): any(lane.waiting for lane in lanes),
+        ("behind", "yellow"): any(lane.lag_seconds >= 60 for lane in lanes),
+    }
+    state = next((state for state, holds in states.items() if holds), ("ok", "green"))
+    return _label(standing, handler), Text(*state), *_lag(lanes)
+
+
+def _lag(lanes: list[Partition]) -> tuple[object, ...]:
+    events, left = sum(lane.lag_events for lane in lanes), first_expiry(lanes)
+    oldest = duration(max(lane.lag_seconds for lane in lanes)) if events else None
+    if left is None:
+        return events, oldest, None
+    return events, oldest, Text(duration(left), "red" if left < _SOON_SECONDS else "")
+
+
+def _remarks(standing: Standing, everything: bool) -> Iterator[Text]:
+    name = standing.consumer
+    if standing.paused:
+        yield _line(name, f"paused, until `homewatch resume {name}`", "yellow")
+    for breaker in standing.breakers:
+        if breaker.open:
+            probe = f" (next probe from {breaker.probe_at})" if breaker.probe_at else ""
+            text = f"the breaker is open: {breaker.reason}{probe}"
+            yield _line(_label(standing, breaker.handler), text, "red")
+    yield from _partition_remarks(standing, everything)
+    if standing.redrives:
+        yield _line(name, f"{counted(standing.redrives, 'dead letter')} still to be redriven")
+    if standing.unpublished_pages:
+        yield _line(name, "some dead letters are stored, but not yet published to their hub")
+
+
+def _partition_remarks(standing: Standing, everything: bool) -> Iterator[Text]:
+    """Partitions with the same thing to say share a line."""
+    said: dict[tuple[str, str], dict[tuple[str, str], list[str]]] = defaultdict(dict)
+    recent = iso(int(time.time() - _NOTE_SECONDS))
+    for lane in standing.partitions:
+        texts = [("stopped", "red", lane.waiting)] if lane.stopped else []
+        if lane.waiting and not lane.stopped:
+            texts.append(("waiting", "yellow", lane.waiting))
+        if lane.gone_events:
+            texts.append(("gone", "red", f"{counted(lane.gone_events, 'event')} expired unread"))
+        for note in reversed(lane.notes):
+            if everything or (note.kind in ("expired", "recreated") and note.time > recent):
+                style = "red" if note.kind == "expired" else "dim"
+                texts.append((note.kind + " note", style, f"at {note.time}, {note.text}"))
+        for kind, style, text in texts:
+            said[kind, style].setdefault((lane.handler, text), []).append(lane.partition)
+    for (_, style), lines in said.items():
+        shown = list(lines.items())[: None if everything else _LINES_OF_A_KIND]
+        for (handler, text), partitions in shown:
+            where = f"partition{'s' * (len(partitions) > 1)} {', '.join(partitions)}"
+            yield _line(f"{_label(standing, handler)}, {where}", text, style)
+        if more := len(lines) - len(shown):
+            yield Text(f"  and {more:,} more: `homewatch status {standing.consumer}`", "dim")
+
+
+def _line(subject: str, text: str, style: str = "") -> Text:
+    return Text.assemble((printable(subject), f"bold {style}"), f": {printable(text)}")
