@@ -1,10 +1,6 @@
 """A test kit for handlers: the real consumer on a hub and store in memory, with no waiting.
 
-harness = Harness(orders)
-harness.fail(Unavailable("the database is down"), times=20)
-harness.send({"order_id": "a-1"}, key="customer-7")
-harness.run(seconds=600)
-assert harness.counts == {"handled": 1}
+`examples/test_orders.py` shows its use.
 """
 
 import asyncio
@@ -128,7 +124,12 @@ class Harness:
         """The open dead letters, each with `id`, `error`, `attempts` and `event`."""
         return self._wait(letters.open_letters(self._runtime))
 
+    def blob(self, name: str) -> bytes:
+        """What a handler has `put` under that name."""
+        return self.store.blobs[name].data
+
     def emitted(self, hub: str) -> list[Event]:
+        """What the handlers have emitted to a hub."""
         return [event for events in self._hub(hub).events.values() for event in events]
 
     def _new_runtime(self, **options: Any) -> Runtime:

@@ -20,7 +20,7 @@ def failing(error, calls, clock, until=float("inf")):
     async def work(*_):
         calls.append(clock())
         if clock() < until:
-            raise error
+            raise error.with_traceback(None)
 
     return work
 

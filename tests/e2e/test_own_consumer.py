@@ -1,0 +1,56 @@
+"""A user adds a consumer by following docs/consumers.md, with the homes or without them."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+GUIDE = (ROOT / "docs/consumers.md").read_text(encoding="utf-8")
+CODE = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
+
+
+def test_the_guide_shows_the_examples_as_they_are():
+    for name in ("orders.py", "test_orders.py"):
+        source = (ROOT / "examples" / name).read_text(encoding="utf-8")
+        assert any(block in source and "def " in block for block in CODE), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("homes", ["kept", "dropped"])
+def test_every_command_serves_a_new_consumer(cli, homes):
+    app = (ROOT / "function_app.py").read_text(encoding="utf-8")
+    if homes == "dropped":
+        app = app[: app.index("# The homes.")]
+    [trigger] = [block for block in CODE if "event_hub_message_trigger" in block]
+    cli.write("function_app.py", f"{app}\n\n{trigger}")
+    shutil.copy(ROOT / "examples/orders.py", cli.folder)
+    shutil.copy(ROOT / "host.json", cli.folder)
+
+    def send(*items):
+        lines = [
+            {"order_id": f"order/{n}", "item": item, "quantity": 1, "device": f"device-{n % 2}"}
+            for n, item in items
+        ]
+        path = cli.write("orders.jsonl", lines)
+        cli.process("send", path, "--hub", "orders", "--device-id-field", "device")
+
+    def status():
+        return {line["consumer"]: line for line in cli.process("status", "--json").json}
+
+    send((1, "battery"), (2, "pony"), (1, "battery"), (3, "filter"))
+    assert status()["orders"]["lag_events"] == 4
+    cli.process("run", "--until-idle")
+    [letter] = cli.process("dlq", "list", "--json").json
+    assert (letter["consumer"], letter["error"]) == ("orders", "we do not sell 'pony'")
+    assert len(cli.process("tail", "dead-letters", "--json").json) == 1
+
+    # With the trigger switched off, only upkeep can bring these in.
+    send((4, "filter"))
+    cli.process("run", "--until-idle", env={"AzureWebJobs.take_orders.Disabled": "true"})
+    found = status()
+    counts = {outcome: count for outcome, count in found["orders"]["counts"].items() if count}
+    assert counts == {"handled": 3, "duplicate": 1, "dead_lettered": 1}
+    assert ("aggregates" in found) == (homes == "kept")
+    cli.process("check")
