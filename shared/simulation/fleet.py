@@ -51,14 +51,16 @@ class Report(msgspec.Struct, frozen=True, gc=False):
     value: float
 
     def event(self) -> Outgoing:
+        return Outgoing(self.body(), self.home_id)
+
+    def body(self) -> bytes:
         sensor, (minute, within_ms) = self.sensor, divmod(self.time_ms, 60_000)
         value = self.value if sensor is TEMPERATURE else f'"{sensor.words[int(self.value)]}"'
-        body = (
+        return (
             f'{{"home_id":"{self.home_id}","sensor_id":"{sensor.sensor_id}",'
             f'"sensor_type":"{sensor.sensor_type}",'
             f'"timestamp":"{_minute_text(minute)}:{within_ms / 1_000:06.3f}Z","value":{value}}}'
-        )
-        return Outgoing(body.encode(), self.home_id)
+        ).encode()
 
 
 class Household(msgspec.Struct, frozen=True, gc=False):
