@@ -22,9 +22,10 @@ _LATEST_SECONDS = 30.0
 _HUB_SECONDS = 60.0
 _TIMEOUT_SECONDS = 3.0
 
+READINGS_LATE = "Readings are delayed, so the state of your home is not known."
 _ALARMS_LATE = "Alarms are being passed on late, or not at all."
 _DOUBTS = {
-    "aggregates": "Readings are delayed, so the state of your home is not known.",
+    "aggregates": READINGS_LATE,
     "registry": "Changes to your home are delayed, so the mode shown may be out of date.",
     "router": _ALARMS_LATE,
     "notifier": _ALARMS_LATE,

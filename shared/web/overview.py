@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
-
 from shared.consumer.cursor import Letter
 from shared.consumer.letters import MAX_ROUNDS, cause_of, open_letters
 from shared.consumer.locks import finish_all
@@ -64,16 +62,28 @@ class Overview:
         while trend and not 0 <= now - trend[0][0] <= WINDOW_SECONDS:
             trend.popleft()
         return {
-            **msgspec.structs.asdict(status),
+            "consumer": status.consumer,
+            "hub": status.hub,
             "state": _state(status, partitions),
+            "paused": status.paused,
+            "waiting": status.waiting,
+            "lag_events": status.lag_events,
+            "lag_seconds": status.lag_seconds,
+            "handlers": status.handlers,
+            "redrives": status.redrives,
             "arriving_per_second": arriving,
             "settled_per_second": _sum(each["settled_per_second"] for each in partitions),
             "trend": [
                 {"age_seconds": round(now - at, 1), "arriving_per_second": r} for at, r in trend
             ],
             "breakers": [
-                msgspec.structs.asdict(b) | {"probe_at": b.probe_at and _time(b.probe_at)}
-                for b in status.breakers
+                {
+                    "handler": breaker.handler,
+                    "open": breaker.open,
+                    "reason": breaker.reason,
+                    "probe_at": breaker.probe_at and _time(breaker.probe_at),
+                }
+                for breaker in status.breakers
             ],
             "partitions": partitions,
         }

@@ -31,11 +31,14 @@ class Slot(Struct):
 
 
 class Lane(Struct, omit_defaults=True):
-    """One sensor, slot by slot: active minutes if it is on or off, otherwise means."""
+    """One sensor, slot by slot: active minutes if it is on or off, otherwise means.
+
+    A slot in which it sent nothing is `None`: silence is not the same as calm.
+    """
 
     name: str
     summary: str
-    active_minutes: list[int] | None = None
+    active_minutes: list[int | None] | None = None
     means: list[float | None] | None = None
     alarm_slots: list[int] = []
 
@@ -62,6 +65,8 @@ class RaisedAlarm(Struct):
 class Period(Struct, kw_only=True):
     day: date | None
     """`None` for the last 24 hours."""
+    first_day: date | None
+    """That of the home's first reading."""
     earlier_day: date | None
     later_day: date | None
     readings: int
@@ -128,9 +133,12 @@ class Story:
             if start <= since < end and since <= now
         ]
         changes.sort(key=lambda change: -change[0])
-        earlier_day, later_day = self._neighbours(day, self.time.day(now))
+        today, first_us = self.time.day(now), self.history.first_us
+        first_day = None if first_us is None else min(self.time.day(first_us / 1e6), today)
+        earlier_day, later_day = self._neighbours(day or today, first_day, today)
         return Period(
             day=day,
+            first_day=first_day,
             earlier_day=earlier_day,
             later_day=later_day,
             readings=len(self.history.readings),
@@ -148,13 +156,14 @@ class Story:
         newest_us = max((sensor.time_us for sensor in self.history.sensors), default=None)
         return None if newest_us is None else self.time.day(newest_us / 1e6)
 
-    def _neighbours(self, day: date | None, today: date) -> tuple[date | None, date | None]:
+    def _neighbours(
+        self, day: date, first: date | None, today: date
+    ) -> tuple[date | None, date | None]:
         """The days to step to, which stay between the home's first reading and its last."""
         last = self.last_day()
-        if last is None or self.history.first_us is None:
+        if first is None or last is None:
             return None, None
-        first, last = self.time.day(self.history.first_us / 1e6), min(last, today)
-        day, step = day or today, timedelta(days=1)
+        last, step = min(last, today), timedelta(days=1)
         return (
             min(day - step, last) if day > first else None,
             max(day + step, first) if day < last else None,
@@ -170,7 +179,9 @@ class Story:
                 spells = groupby(reading.value != 0 for reading in readings)
                 summary = wording.spells(key[1], sum(active for active, _ in spells))
             alarmed = sorted({grid.index(r) for r in self.alarming if _key(r) == key})
-            return Lane(name, summary, active_minutes=minutes, alarm_slots=alarmed)
+            heard = set(map(grid.index, readings))
+            known = [count if index in heard else None for index, count in enumerate(minutes)]
+            return Lane(name, summary, active_minutes=known, alarm_slots=alarmed)
         values = [reading.value for reading in readings]
         ends = dict.fromkeys(self.state(key, value) for value in (min(values), max(values)))
         return Lane(name, " to ".join(ends), means=grid.means(readings))

@@ -9,6 +9,7 @@ from shared.homes.alarms import alarm_for
 from shared.homes.archive import SensorState
 from shared.homes.readings import Reading
 from shared.web import wording
+from shared.web.freshness import READINGS_LATE
 from shared.web.period import SensorKey, Story
 
 RECENT_ALARM_SECONDS = 3_600
@@ -57,7 +58,9 @@ class Present:
     def status(self, pipeline_doubts: Sequence[str]) -> Status:
         """All is quiet only if nothing is wrong and nothing is unknown."""
         alarms = self._alarms()
-        doubts = [*pipeline_doubts, *self._unknowns()]
+        # While readings are held up, a sensor that seems silent may be reporting well.
+        unknowns = self._newest() if READINGS_LATE in pipeline_doubts else self._unknowns()
+        doubts = [*pipeline_doubts, *unknowns]
         opened = [s.name for s in self._open_entries()]
         open_words = f"{wording.names(opened)} {_verb(opened, 'is', 'are')} open" if opened else ""
         if opened and self._story.home.mode_at(self._now) != "disarmed":
@@ -123,6 +126,10 @@ class Present:
             + ("." if key in raising else f" at {self._words(lately[key])}.")
             for key in keys
         ]
+
+    def _newest(self) -> list[str]:
+        times = [sensor.time_us / 1e6 for sensor in self._story.history.sensors]
+        return [f"The newest reading shown is from {self._words(max(times))}."] if times else []
 
     def _unknowns(self) -> list[str]:
         latest = self._story.history.sensors

@@ -115,8 +115,9 @@ class Site:
 
     async def _past(self, home: Home, day: date, live_version: str) -> _Told:
         now, told = self._clock(), self._told.get((home.home_id, day))
-        if told and told.story.home == home and told.checked[0] == live_version:  # noqa: SIM102
-            if 0 <= now - told.checked[1] < PAST_DAY_SECONDS:
+        if told and told.story.home == home:
+            version, checked_at = told.checked
+            if version == live_version and 0 <= now - checked_at < PAST_DAY_SECONDS:
                 return told
         bounds = HomeTime(home.timezone).bounds(day)
         told = await self._tell(home, await self._history(home, *bounds), day, bounds)

@@ -47,7 +47,7 @@ def duration(minutes: int) -> str:
 
 def spells(sensor_type: str, count: int) -> str:
     """How often a switch was active, as "Open twice", or else the state that it kept."""
-    times = {0: "throughout", 1: "once", 2: "twice"}.get(count, f"{count:,} times")
+    times = {0: "at every reading", 1: "once", 2: "twice"}.get(count, f"{count:,} times")
     return f"{state(sensor_type, count, switch=True)} {times}"
 
 

@@ -146,7 +146,7 @@ def test_a_pause_on_the_operators_page_shows_on_the_residents(app, page):
     operator = page.context.new_page()
     operator.goto(app.host.operator_link)
     operator.get_by_role("button", name="Pause aggregates").press("Enter")
-    expect(sentence(operator)).to_have_text("aggregates is paused.")
+    expect(sentence(operator)).to_have_text("The aggregates consumer is paused.")
     expect(sentence(page)).to_contain_text("Readings are delayed")
     expect(operator.get_by_role("button", name="Resume aggregates")).to_be_focused()
     operator.keyboard.press("Enter")
@@ -166,6 +166,42 @@ def test_old_readings_are_called_stale_and_their_days_can_be_opened(app, page):
     expect(section(page, "Timeline").locator("time")).to_have_text("10:00")
     page.get_by_role("button", name="Latest").click()
     expect(section(page, "Activity")).to_contain_text("17 June 2011")
+
+
+def test_an_imported_past_can_be_reached_from_a_home_that_reports_today(app, page):
+    open_quiet_home(app, page, "imported")
+    app.send("imported", "d", "door", "open", at="2011-06-15T17:00:00Z")
+    expect(page.get_by_label("Open a day")).to_have_attribute("min", "2011-06-15")
+    page.get_by_label("Open a day").fill("2020-01-01")
+    page.get_by_role("button", name="Go to the first readings, 15 Jun 2011").press("Enter")
+    expect(section(page, "Timeline")).to_contain_text("Front door Open")
+    expect(page.get_by_role("button", name="Later day")).to_be_focused()
+
+
+def test_a_phone_that_wakes_does_not_pass_off_old_news(app, page):
+    page.clock.install()
+    open_quiet_home(app, page, "asleep")
+    held = []
+    page.route("**/api/homes/*", lambda route: held.append(route))
+    while not held:
+        page.wait_for_timeout(100)
+    page.clock.set_system_time(time.time() + 3_600)
+    said = page.evaluate("""() => {
+        document.dispatchEvent(new Event("visibilitychange"));
+        return document.querySelector(".sentence").textContent;
+    }""")
+    assert said == "Checking your home…"
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_link_that_was_refused_for_a_moment_comes_back_by_itself(app, page):
+    page.clock.install()
+    open_quiet_home(app, page, "early")
+    page.route("**/api/homes/*", lambda route: route.fulfill(status=401))
+    expect(section(page, "Sensors")).to_be_hidden()
+    page.unroute_all(behavior="wait")
+    page.clock.fast_forward(10_000)
+    expect(section(page, "Sensors")).to_contain_text("Front door")
 
 
 def test_names_that_hold_markup_stay_text(app, page):

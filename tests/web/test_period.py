@@ -36,6 +36,14 @@ def test_the_timeline_has_changes_only_and_joins_motion_that_comes_back(stack):
     assert [lane["summary"] for lane in period["lanes"]] == ["Open once", "3 min"]
 
 
+def test_a_half_hour_with_no_reading_is_not_drawn_as_calm(stack):
+    home = stack.put_home()
+    stack.report("kitchen", "smoke", 0, at="2026-03-09T00:40:00Z")
+    (lane,) = stack.view(home, day="2026-03-09")["period"]["lanes"]
+    assert lane["active_minutes"] == [None, 0] + [None] * 46
+    assert lane["summary"] == "Clear at every reading"
+
+
 def test_a_door_that_was_open_at_midnight_is_not_opened_again(stack):
     home = stack.put_home()
     for at, value in [("08T23:50", 1), ("09T00:10", 1), ("09T00:20", 0)]:

@@ -5,6 +5,7 @@ import pytest
 from shared.consumer import controls
 from shared.consumer.errors import Unavailable
 from shared.consumer.ports import Outgoing
+from tests.support.site import body_of
 
 
 @pytest.fixture
@@ -66,6 +67,21 @@ def test_a_stalled_consumer_is_said_so_until_it_catches_up(stack, home, stalled,
     stack.settle()
     stack.now += 5
     assert said(stack, home)[0] == "quiet"
+
+
+def test_ten_minutes_without_the_aggregator_are_blamed_on_the_pipeline_not_the_sensors(stack, home):
+    lags = []
+    for _ in range(10):
+        all_report(stack, without=["aggregates"])
+        stack.now += 60
+        assert stack.view(home)["status"] == {
+            "level": "attention",
+            "sentence": "Readings are delayed, so the state of your home is not known.",
+            "notes": ["The newest reading shown is from 13:00."],
+        }
+        consumers = body_of(stack.operate("status"))["consumers"]
+        lags += [(c["consumer"], c["lag_seconds"]) for c in consumers if c["state"] == "behind"]
+    assert lags == [("aggregates", seconds) for seconds in range(60, 601, 60)]
 
 
 def test_a_stalled_registry_is_said_so(stack, home):
@@ -181,5 +197,4 @@ def test_a_page_left_open_averages_at_most_three_requests_a_poll(stack, home):
     for _ in range(60):
         stack.now += 1.5
         stack.get(home)
-    print(stack.store.requests.total() / 60)
     assert stack.store.requests.total() <= 3 * 60

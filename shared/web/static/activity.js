@@ -3,7 +3,7 @@
 import { html, svg } from "./dom.js";
 import { clock } from "./times.js";
 
-const PLOT_TOP = 18;
+const PLOT_TOP = 30;
 const PLOT_HEIGHT = 96;
 const BASE = PLOT_TOP + PLOT_HEIGHT;
 const SLOT_MINUTES = 30;
@@ -32,8 +32,12 @@ function bars(slots) {
     const place = column(index, slots.length);
     const height = Math.max(2, (PLOT_HEIGHT * slot.active_minutes) / top);
     const kind = slot.alarm ? "alarm-mark" : slot.active_minutes ? "mark" : "track";
-    return svg("rect", { class: kind, ...place, y: BASE - height, height, rx: 1.5 },
-      svg("title", {}, `${clock(slot.start)}: ${duration(slot.active_minutes)}${slot.alarm ? ", alarm" : ""}`));
+    const middle = percent((index + 0.5) / slots.length);
+    return [
+      svg("rect", { class: kind, ...place, y: BASE - height, height, rx: 1.5 },
+        svg("title", {}, `${clock(slot.start)}: ${duration(slot.active_minutes)}${slot.alarm ? ", alarm" : ""}`)),
+      slot.alarm && svg("text", { class: "alarm-mark", x: middle, y: BASE - height - 3, "text-anchor": "middle" }, "!"),
+    ];
   };
   const tick = (slot, index) => {
     if (!/^(00|06|12|18):00$/.test(clock(slot.start)) || index > slots.length - 3) return null;
@@ -44,14 +48,15 @@ function bars(slots) {
     ];
   };
   return svg("svg", { class: "chart", height: BASE + 24, role: "img", "aria-label": "Active minutes in each half hour" },
-    svg("text", { x: 0, y: PLOT_TOP - 6 }, `${top} min of each half hour`),
+    svg("text", { x: 0, y: 12 }, `Active minutes in each half hour, 0 to ${top}`),
     rule(PLOT_TOP), rule(PLOT_TOP + PLOT_HEIGHT / 2), rule(BASE), slots.map(tick), slots.map(bar));
 }
 
+// A half hour with no reading is a thin line, to tell it from one in which all was calm.
 function strip(minutes, alarmSlots) {
   const cell = (active, index) => svg("rect", {
     class: alarmSlots.includes(index) ? "alarm-mark" : active ? "mark" : "track",
-    ...column(index, minutes.length), height: 12, rx: 1.5,
+    ...column(index, minutes.length), y: active === null ? 5 : 0, height: active === null ? 2 : 12, rx: 1.5,
     opacity: active && !alarmSlots.includes(index) ? (0.5 + 0.5 * Math.sqrt(active / SLOT_MINUTES)).toFixed(2) : null,
   });
   return svg("svg", { class: "chart", height: 12, "aria-hidden": "true" }, minutes.map(cell));

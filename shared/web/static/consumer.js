@@ -11,7 +11,6 @@ export const STATES = {
   waiting: ["Waiting", "warn", "has events that wait"],
 };
 
-const TREND_SECONDS = 120;
 const HEIGHT = 44;
 const MAX_REASONS = 4;
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
@@ -51,13 +50,14 @@ const chart = (title, scale, ...marks) =>
 
 function trendChart({ trend }) {
   const peak = Math.max(0, ...trend.map((point) => point.arriving_per_second));
+  const seconds = trend[0]?.age_seconds ?? 0;
   const points = trend.map((point) => [
-    TREND_SECONDS - point.age_seconds,
+    seconds - point.age_seconds,
     HEIGHT - ((HEIGHT - 4) * point.arriving_per_second) / (peak || 1),
   ]);
   const line = `M${points.join("L")}`;
-  const frame = { viewBox: `0 0 ${TREND_SECONDS} ${HEIGHT}`, preserveAspectRatio: "none", height: HEIGHT };
-  return chart("Arriving, last 2 min", peak > 0 && `peak ${rate(peak)} /s`,
+  const frame = { viewBox: `0 0 ${seconds} ${HEIGHT}`, preserveAspectRatio: "none", height: HEIGHT };
+  return chart(seconds >= 1 ? `Arriving, last ${seconds > 110 ? "2 min" : span(seconds)}` : "Arriving", peak > 0 && `peak ${rate(peak)} /s`,
     points.length > 1 && svg("svg", frame,
       svg("path", { class: "area", d: `${line}V${HEIGHT}H${points[0][0]}z` }),
       svg("path", { class: "trace", d: line })));
@@ -68,28 +68,33 @@ function lagChart({ partitions }) {
   // A fixed floor to the scale keeps a healthy few seconds from looking like a backlog.
   const top = Math.max(60, most);
   const share = 100 / partitions.length;
-  return chart("Lag by partition", `scale ${span(top)}`, partitions.map((partition, index) => {
+  return chart("Lag by partition", `0 to ${span(top)}`, partitions.map((partition, index) => {
     const height = Math.max(2, (HEIGHT * partition.lag_seconds) / top);
-    return svg("rect", {
-      class: partition.stopped ? "halted" : partition.behind ? "late" : "calm",
-      x: `${index * share + 0.5}%`, width: `${Math.max(share - 1, share / 2)}%`, y: HEIGHT - height, height, rx: 1.5,
-    }, svg("title", {}, `Partition ${partition.partition}: ${plural(partition.lag_events, "event")}, ${span(partition.lag_seconds)}`));
+    const place = { x: `${index * share + 0.5}%`, width: `${Math.max(share - 1, share / 2)}%`, rx: 1.5 };
+    const kind = partition.stopped ? "halted" : partition.behind ? "late" : "calm";
+    return svg("g", {},
+      svg("title", {}, `Partition ${partition.partition}: ${plural(partition.lag_events, "event")}, ${span(partition.lag_seconds)}`),
+      svg("rect", { class: "gauge", ...place, height: HEIGHT }),
+      svg("rect", { class: kind, ...place, y: HEIGHT - height, height }));
   }));
 }
 
 // Each handler gives every event an outcome of its own, so their counts are not added up.
-function facts({ handlers, breakers, redrives }) {
+function facts({ handlers, breakers, redrives }, now) {
   const fact = (tone, ...words) => [html("span", { class: tone }, words), " "];
-  const line = ({ handler, open }) => html("li", {},
-    fact("handler", handler),
-    fact(open ? "bad" : null, "breaker ", html("b", {}, open ? "open" : "closed")),
+  const probe = (at) => {
+    const seconds = Math.ceil((Date.parse(at) - Date.parse(now)) / 1000);
+    return seconds > 0 ? `, next try in ${span(seconds)}` : ", next try is due";
+  };
+  const line = ({ handler, open, probe_at: probeAt }) => [html("dt", {}, handler), html("dd", {},
+    fact(open ? "bad" : null, "breaker ", html("b", {}, open ? "open" : "closed"), probeAt && probe(probeAt)),
     Object.entries(handlers[handler])
       .filter(([outcome, count]) => count > 0 || outcome === "handled")
       .map(([outcome, count]) => fact(outcome === "expired" ? "bad" : null,
-        html("b", {}, whole(count)), ` ${outcome.replace("_", "-")}`)));
-  return html("ul", { class: "facts", "aria-label": "Handlers" },
+        html("b", {}, whole(count)), ` ${outcome.replace("_", "-")}`)))];
+  return html("dl", { class: "facts" },
     breakers.map(line),
-    redrives > 0 && html("li", {}, `${plural(redrives, "letter")} being redriven`));
+    redrives > 0 && [html("dt", {}, "Redrives"), html("dd", {}, `${plural(redrives, "letter")} being redriven`)]);
 }
 
 function reasons(consumer, now) {
@@ -140,6 +145,6 @@ export function consumerCard(consumer, now) {
     reasons(consumer, now),
     figures(consumer),
     html("div", { class: "charts" }, trendChart(consumer), lagChart(consumer)),
-    facts(consumer),
+    facts(consumer, now),
     table(consumer));
 }

@@ -56,7 +56,8 @@ const ICONS = new Map(Object.entries({
   good: `${RING}M8 12.3l2.8 2.7L16 9.5`,
   warn: `${RING}M12 7.5V13M12 16.3v.2`,
   bad: "M12 3.5 2.5 20h19zM12 10v4.5M12 17.2v.1",
-  plain: "M6 11h12v9H6zM8.5 11V8a3.5 3.5 0 0 1 7 0v3",
+  locked: "M6 11h12v9H6zM8.5 11V8a3.5 3.5 0 0 1 7 0v3",
+  waiting: `${RING}M12 7.5V12l3 2`,
   earlier: "M14.5 6l-6 6 6 6",
   later: "M9.5 6l6 6-6 6",
   disarmed: "M6 11h12v9H6zM8.5 11V7.5a3.5 3.5 0 0 1 6.8-1.2",
@@ -77,10 +78,10 @@ export const icon = (name) =>
   svg("svg", { class: "icon", viewBox: "0 0 24 24", "aria-hidden": "true" },
     svg("path", { d: ICONS.get(name) ?? OTHER }));
 
-export function showHeadline(tone, sentence, notes = []) {
+export function showHeadline(tone, sentence, notes = [], symbol = tone) {
   show(byId("headline"),
     html("div", { class: `headline ${tone}` },
-      icon(tone),
+      icon(symbol),
       html("div", {},
         html("p", { class: "sentence" }, sentence),
         notes.length > 0 && html("ul", {}, notes.map((note) => html("li", {}, note))))));
@@ -90,6 +91,16 @@ export function showConnection(connected, word = connected ? "Connected" : "Not 
   show(byId("pulse"), word);
   byId("pulse").classList.toggle("on", connected);
   document.body.classList.toggle("stale", !connected);
+}
+
+export function showWait(sentence) {
+  showConnection(false, "Connecting");
+  showHeadline("plain", sentence, [], "waiting");
+}
+
+export function showRefusal(sentence, advice) {
+  showConnection(false);
+  showHeadline("plain", sentence, [advice], "locked");
 }
 
 export const plural = (count, one, many = `${one}s`) =>

@@ -1,5 +1,5 @@
 import { ago, consumerCard, STATES } from "./consumer.js";
-import { byId, html, plural, show, showConnection, showHeadline } from "./dom.js";
+import { byId, html, plural, show, showConnection, showHeadline, showRefusal, showWait } from "./dom.js";
 import { API, poll } from "./poll.js";
 
 const OUTCOME_MS = 8_000;
@@ -17,11 +17,11 @@ function showSummary() {
   const troubled = consumers.filter((consumer) => consumer.state !== "running")
     .map((consumer) => [consumer.consumer, ...STATES[consumer.state]])
     .sort((a, b) => (b[2] === "bad") - (a[2] === "bad"));
-  const expired = consumers.reduce((total, consumer) => total + consumer.counts.expired, 0);
+  const expired = consumers.flatMap((consumer) => Object.values(consumer.handlers)).some((counts) => counts.expired);
   const lines = [
-    ...troubled.map(([name, , , words]) => `${name} ${words}.`),
+    ...troubled.map(([name, , , words]) => `The ${name} consumer ${words}.`),
     troubled.length === 0 && (consumers.length ? "Every consumer is keeping up." : "This app has no consumers."),
-    expired > 0 && "Some events left their hub before they were read.",
+    expired && "Some events left their hub before they were read.",
     letters?.open > 0 && "There are dead letters to redrive or discard, below.",
   ].filter(Boolean);
   showHeadline(troubled[0]?.[2] ?? "good", lines[0], lines.slice(1));
@@ -36,14 +36,18 @@ function onStatus(data) {
 
 function onTrouble(code, cause) {
   status = null;
-  showConnection(false);
   if (code === 401) {
-    showHeadline("plain", "The function key was refused.", ["Open this page again with the current key."]);
+    showRefusal("The function key was refused.", "Open this page again with the current key.");
   } else {
+    showConnection(false);
     showHeadline("warn", "The state of the pipeline cannot be read.",
       [cause, "What is shown below may be out of date. This page keeps trying."].filter(Boolean));
   }
-  return code === 401;
+}
+
+function onWait() {
+  status = null;
+  showWait("Checking the pipeline…");
 }
 
 const example = (letter) =>
@@ -68,7 +72,7 @@ function groupRow(group) {
     html("details", {},
       html("summary", {},
         html("b", {}, count.toLocaleString("en")), ` in ${consumer} `,
-        html("span", { class: "soft" }, `· ${latest}`, capped > 0 && ` · ${capped} out of redrives`)),
+        html("span", { class: "soft" }, latest, capped > 0 && ` · ${capped} out of redrives`)),
       html("ul", {}, group.examples.map(example))),
     html("div", { class: "actions" }, button("redrive", "Redrive"), button("discard", "Discard")));
 }
@@ -92,9 +96,8 @@ function onLetters(data) {
   if (status) showSummary();
 }
 
-function onLettersTrouble(code, cause) {
+function onLettersTrouble(_, cause) {
   show(byId("letters-count"), `Cannot be read now${cause ? `: ${cause}` : ""}`);
-  return code === 401;
 }
 
 function confirmed(title, text, label) {
@@ -144,11 +147,10 @@ async function act({ action, consumer, cause, until, count }) {
   for (const refresh of refreshers) refresh();
 }
 
-const watch = (name, intervalMs, onData, onFault) =>
-  poll({ intervalMs, request: () => ({ url: route(name), headers }), onData, onTrouble: onFault });
+const watch = (name, options) => poll({ request: () => ({ url: route(name), headers }), ...options });
 const refreshers = [
-  watch("status", 2_000, onStatus, onTrouble),
-  watch("letters", 3_000, onLetters, onLettersTrouble),
+  watch("status", { intervalMs: 2_000, onData: onStatus, onTrouble, onWait }),
+  watch("letters", { intervalMs: 3_000, onData: onLetters, onTrouble: onLettersTrouble }),
 ];
 
 byId("cancel").addEventListener("click", () => byId("confirm").close());

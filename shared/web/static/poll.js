@@ -4,15 +4,17 @@ export const API = new URL("../", import.meta.url);
 
 const TIMEOUT_MS = 20_000;
 const DOUBT_AFTER_MS = 6_000;
+// A link that is refused may work soon: a new home takes a moment to reach the registry.
+const REFUSED_INTERVAL_MS = 10_000;
 
 // `request()` gives {url, headers}. `onData` gets each answer and whether it is new. `onTrouble`
-// gets an HTTP status (0 for no answer) and any stated cause, and returns true to stop. The result
-// is a function that asks again at once.
-export function poll({ intervalMs, request, onData, onTrouble }) {
+// gets an HTTP status (0 for no answer) and any stated cause. `onWait` is called when nothing
+// recent is known and an answer is on its way. The result is a function that asks again at once.
+export function poll({ intervalMs, request, onData, onTrouble, onWait }) {
   let known = null;
   let current = null;
   let timer = null;
-  let answeredAt = Date.now();
+  let answeredAt = -Infinity;
   let drawn = null;
 
   async function fetchOnce(signal) {
@@ -38,22 +40,24 @@ export function poll({ intervalMs, request, onData, onTrouble }) {
     clearTimeout(doubt);
     clearTimeout(limit);
     if (current !== mine) return;
-    timer = setTimeout(() => document.hidden || ask(), intervalMs);
+    timer = setTimeout(() => document.hidden || ask(), status === 401 ? REFUSED_INTERVAL_MS : intervalMs);
     if (status === 200 || status === 304) {
       answeredAt = Date.now();
       onData(known.data, known !== drawn);
       drawn = known;
-    } else if (onTrouble(status, cause)) {
-      clearTimeout(timer);
+    } else {
+      if (status === 401) known = null;
+      onTrouble(status, cause);
     }
   }
 
   // A phone that wakes shows what it had hours ago: that must not pass for the present.
-  document.addEventListener("visibilitychange", () => {
-    if (document.hidden) return;
-    if (Date.now() - answeredAt > DOUBT_AFTER_MS) onTrouble(0);
+  function wake() {
+    if (Date.now() - answeredAt > DOUBT_AFTER_MS) onWait?.();
     ask();
-  });
-  ask();
+  }
+
+  document.addEventListener("visibilitychange", () => document.hidden || wake());
+  wake();
   return ask;
 }

@@ -1,7 +1,7 @@
 import { activityChart } from "./activity.js";
-import { byId, html, icon, plural, show, showConnection, showHeadline } from "./dom.js";
+import { byId, html, icon, plural, show, showConnection, showHeadline, showRefusal, showWait } from "./dom.js";
 import { API, poll } from "./poll.js";
-import { clock, dayName, dayOf, longDate, moment } from "./times.js";
+import { clock, dayName, dayOf, longDate, moment, shortDate } from "./times.js";
 
 const FIRST_CHANGES = 10;
 const MORE_CHANGES = 50;
@@ -113,9 +113,13 @@ function showPeriod() {
   byId("latest").setAttribute("aria-disabled", !chosenDay);
   // Setting a field that has the focus would undo what is being typed into it.
   if (document.activeElement !== byId("day")) {
-    Object.assign(byId("day"), { max: view.today, value: period.day ?? view.today });
+    const range = { min: period.first_day ?? view.today, max: view.today };
+    Object.assign(byId("day"), { ...range, value: period.day ?? view.today });
   }
   show(byId("activity"), activityChart(period));
+  // Stepping a day at a time would never cross the years between an imported past and today.
+  byId("first").hidden = period.readings > 0 || !period.first_day || period.first_day === period.day;
+  show(byId("first"), period.first_day && `Go to the first readings, ${shortDate(period.first_day)}`);
   showChanges();
 }
 
@@ -147,27 +151,27 @@ function refuse() {
   view = null;
   document.title = "Homewatch";
   byId("home").hidden = true;
-  for (const id of ["mode", "alarms", "sensors", "activity", "changes", "zone"]) show(byId(id));
+  for (const id of ["mode", "alarms", "sensors", "period", "activity", "changes", "zone"]) show(byId(id));
   show(byId("name"), "Homewatch");
-  showConnection(false);
-  showHeadline("plain", "This link does not work.",
-    ["It may have expired, or been copied only in part. Ask for a new one."]);
-  return true;
+  showRefusal("This link does not work.", "It may have expired, or been copied only in part. Ask for a new one.");
 }
 
 function onTrouble(status) {
-  if (status === 401) return refuse();
+  if (status === 401) {
+    refuse();
+    return;
+  }
   const alarm = view?.status.level === "alarm";
   showConnection(false);
   showHeadline(alarm ? "bad" : "warn", "Homewatch cannot be reached, so the state of your home is not known.", [
     alarm && `When last heard: ${view.status.sentence}`,
     view ? "What is shown below may be out of date. This page keeps trying." : "This page keeps trying.",
   ].filter(Boolean));
-  return false;
 }
 
 function start() {
-  const refresh = poll({ intervalMs: 1_500, request, onData, onTrouble });
+  const onWait = () => showWait("Checking your home…");
+  const refresh = poll({ intervalMs: 1_500, request, onData, onTrouble, onWait });
   const open = (day) => {
     chosenDay = day;
     changesShown = FIRST_CHANGES;
@@ -184,6 +188,10 @@ function start() {
   byId("day").addEventListener("change", ({ target }) => {
     // A year that is still being typed reads as 0002, 0020 and so on.
     if (target.validity.valid && target.value >= "1000") open(target.value);
+  });
+  byId("first").addEventListener("click", () => {
+    open(view.period.first_day);
+    byId("later").focus();
   });
   byId("more").addEventListener("click", () => {
     changesShown += MORE_CHANGES;

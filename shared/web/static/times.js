@@ -9,6 +9,7 @@ const DAY_MS = 86_400_000;
 export const dayOf = (time) => time.slice(0, 10);
 export const clock = (time) => time.slice(11, 16);
 export const longDate = (day) => LONG_DATE.format(new Date(day));
+export const shortDate = (day) => SHORT_DATE.format(new Date(day));
 
 const daysAgo = (day, today) => (new Date(today) - new Date(day)) / DAY_MS;
 
