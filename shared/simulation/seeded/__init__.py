@@ -1,0 +1,1 @@
+"""The production consumers under faults that one seed chooses. See `docs/simulation.md`."""

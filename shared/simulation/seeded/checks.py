@@ -1,0 +1,158 @@
+"""The checkers of G1 and G3 to G6. They read stored JSON as plain data, with no consumer code."""
+
+from base64 import b64decode
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+
+from shared.simulation.loop import EPOCH
+from shared.simulation.seeded.history import Call, Lane, Violation
+from shared.simulation.seeded.services import Services
+
+Letter = dict[str, Any]
+
+
+class LaneCheck:
+    def __init__(self, services: Services, lane: Lane, hub: str) -> None:
+        self._services, self._lane, self._hub = services, lane, hub
+        self._log = services.logs[hub][lane.partition]
+        self._cursor = services.history.cursors.get(lane, {})
+        self._letters: dict[int, Letter] = {}
+        """The latest state of each, by the sequence number of its event."""
+        self._missing_page = ""
+        self._read_letters()
+        self._landed: dict[str, list[Call]] = defaultdict(list)
+        for call in services.history.calls[lane]:
+            for name in call.names if call.landed_at is not None else ():
+                self._landed[name].append(call)
+
+    def unfinished(self) -> str:
+        """What is still to happen in this lane, if anything."""
+        cursor = self._cursor
+        if cursor.get("next_sequence", 0) < len(self._log):
+            return f"the cursor is at {cursor.get('next_sequence')} of {len(self._log)} events"
+        for field in "waiting", "redrives", "lease", "stopped":
+            if cursor.get(field):
+                return f"the cursor still has {field}: {str(cursor[field])[:400]}"
+        logs = self._services.logs["dead-letters"].values()
+        published = {
+            ((event.properties or {})["homewatch-id"], event.body)
+            for log in logs
+            for event, _ in log
+        }
+        for number, letter in self._letters.items():
+            body = self._log[number][0].body
+            if letter.get("publish", True) and (letter["id"], body) not in published:
+                return f"the letter of event {number} is not on the dead-letter hub"
+        return ""
+
+    def violations(self) -> Iterator[Violation]:
+        unfinished = self.unfinished()
+        checks = {
+            "G1": () if unfinished and not self._missing_page else self._no_loss(),
+            "G3": self._effects_once(),
+            "G4": self._order(),
+            "G5": self._fair_blame(),
+            "G6": [unfinished] if unfinished else (),
+        }
+        for guarantee, texts in checks.items():
+            for text in texts:
+                yield Violation(guarantee, f"{self._lane}: {text}", str(self._lane))
+
+    def _no_loss(self) -> Iterator[str]:
+        if self._missing_page:
+            yield f"the cursor has moved, but the letters in {self._missing_page} were never stored"
+        counts, total = Counter(self._cursor.get("counts", {})), len(self._log)
+        held = len(self._services.hubs[self._hub].events[self._lane.partition])
+        if not (held if self._hub == "homes" else total) <= counts.total() <= total:
+            yield f"{total} events have the outcomes {dict(counts)}"
+        if counts["dead_lettered"] != len(self._letters):
+            yield f"{counts['dead_lettered']} were dead-lettered, into {len(self._letters)} letters"
+        unaccounted, names = [], set()
+        for event, sent in self._log:
+            number, effects = event.sequence_number, sent.effects.get(self._lane.handler, [])
+            names.update(effects)
+            letter = self._letters.get(number)
+            if letter and b64decode(letter["event"]["body"]) != event.body:
+                yield f"the letter of event {number} has another body"
+            done = sent.flaw != "malformed" and all(name in self._landed for name in effects)
+            kept = letter is not None and letter.get("state") != "redriven"
+            if sent.flaw == "malformed" and not all(name in self._landed for name in effects):
+                kept = False  # The good readings of a partly bad array count.
+            if not (done or kept):
+                unaccounted.append(number)
+        gone = total - held if self._hub == "jobs" else 0
+        if len(unaccounted) > counts["expired"] or any(n >= gone for n in unaccounted):
+            yield f"events {unaccounted} had no effect, and left no letter"
+        if counts["expired"] > gone:
+            yield f"{counts['expired']} events are recorded as expired, but {gone} left the hub"
+        for name in (name for name in self._landed if name not in names):
+            yield f"no event called for the effect {name}"
+
+    def _effects_once(self) -> Iterator[str]:
+        for name, calls in self._landed.items():
+            for earlier, later in pairwise(calls):
+                if not earlier.outcome_unknown:
+                    yield (
+                        f"{earlier.process.name} finished {name} at {earlier.landed_at:.3f}, "
+                        f"and {later.process.name} ran it again at {later.began_at:.3f}"
+                    )
+                if earlier.idempotency_key != later.idempotency_key:
+                    yield f"{name} was repeated under another idempotency key"
+
+    def _order(self) -> Iterator[str]:
+        """Both the first effects of a key are in order, and those that are known to have landed."""
+        jobs = self._services.plan.jobs
+        strict = self._lane.consumer == "jobs" and jobs is not None and jobs.strict_order
+        for known_only in False, True:
+            previous: dict[str | None, tuple[tuple[float, int], str]] = {}
+            for key, name, moment in self._moments(strict=strict, known_only=known_only):
+                if key in previous and moment < previous[key][0]:
+                    yield f"{name} took effect at {moment[0]:.3f}, ahead of {previous[key][1]}"
+                previous[key] = max(previous.get(key, (moment, name)), (moment, name))
+
+    def _moments(
+        self, *, strict: bool, known_only: bool
+    ) -> Iterator[tuple[str | None, str, tuple[float, int]]]:
+        """In the order of the log: each event's key, its effect, and when that took place."""
+        seen, expired = set(), self._cursor.get("counts", {}).get("expired")
+        repeats = Counter(n for _, s in self._log for n in s.effects.get(self._lane.handler, ()))
+        for event, sent in self._log:
+            letter = self._letters.get(event.sequence_number, {})
+            if strict and letter.get("state") == "discarded" and not known_only:
+                name = f"the discard of event {event.sequence_number}"
+                yield event.key, name, (max(letter["changed_at"] - EPOCH, 0), -1)
+                continue
+            for name in sent.effects.get(self._lane.handler, ()):
+                gave_up_place = sent.flaw not in ("", "malformed") and not strict
+                if name in seen or gave_up_place or (expired and repeats[name] > 1):
+                    continue
+                seen.add(name)
+                moments = [
+                    (call.landed_at or 0.0, call.names.index(name))
+                    for call in self._landed.get(name, ())
+                    if not (known_only and call.outcome_unknown)
+                ]
+                if moments:
+                    yield event.key, name, min(moments)
+                elif strict and letter and letter.get("state", "open") == "open":
+                    yield event.key, f"the open letter of {name}", (float("inf"), 0)
+
+    def _fair_blame(self) -> Iterator[str]:
+        for number, letter in self._letters.items():
+            if not self._log[number][1].flaw:
+                yield f"the good event {number} was dead-lettered: {letter['error']}"
+
+    def _read_letters(self) -> None:
+        name = self._cursor.get("journal")
+        while name:
+            if name not in self._services.store.blobs:
+                self._missing_page = name
+                return
+            page = msgspec.json.decode(self._services.store.blobs[name].data)
+            for letter in reversed(page["letters"]):
+                self._letters.setdefault(letter["event"]["sequence_number"], letter)
+            name = page["previous"]

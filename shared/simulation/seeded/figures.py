@@ -1,0 +1,81 @@
+"""The checkers of G2: the archive and the table against what the producers sent."""
+
+from collections.abc import Iterable
+
+from shared.homes.archive import Archive, HomeHistory, HourlyAggregate
+from shared.homes.readings import Reading
+from shared.homes.registry import Directory
+from shared.simulation.loop import virtual_now
+from shared.simulation.reference import in_order, reference_hourly
+from shared.simulation.seeded.history import Lane, Violation
+from shared.simulation.seeded.services import Services
+from shared.simulation.seeded.workload import HOMES
+
+
+def sent_readings(services: Services) -> set[Reading]:
+    logs = services.logs["telemetry"].values()
+    return {reading for log in logs for _, sent in log for reading in sent.readings}
+
+
+def settled_readings(services: Services, home: str | None = None) -> set[Reading]:
+    """Those that a stored cursor has passed. A home's view promises only its own partition's."""
+    found: set[Reading] = set()
+    for partition, log in services.logs["telemetry"].items():
+        cursor = services.history.cursors.get(Lane("aggregates", "store_readings", partition))
+        if cursor and (home is None or partition == services.partition_of("telemetry", home)):
+            waiting = {entry["event"]["sequence_number"] for entry in cursor.get("waiting", ())}
+            for event, sent in log[: cursor["next_sequence"]]:
+                if event.sequence_number not in waiting:
+                    found.update(r for r in sent.readings if home in (None, r.home_id))
+    return found
+
+
+async def export(archive: Archive) -> list[HourlyAggregate]:
+    return in_order([row async for chunk in archive.hourly() for row in chunk])
+
+
+async def check_export(services: Services, archive: Archive, least: set[Reading]) -> None:
+    """An export during a run counts all that was settled before it, and nothing twice."""
+    found = counts(await export(archive))
+    lows, highs = (counts(reference_hourly(each)) for each in (least, sent_readings(services)))
+    for group in sorted(found | lows):
+        if not lows.get(group, 0) <= found.get(group, 0) <= highs.get(group, 0):
+            text = (
+                f"an export during the run counts {found.get(group, 0)} readings for {group}: "
+                f"{lows.get(group, 0)} were settled and {highs.get(group, 0)} sent"
+            )
+            services.history.violations.append(Violation("G2", text, "aggregates"))
+
+
+def check_view(services: Services, view: HomeHistory, least: set[Reading]) -> None:
+    found = [
+        Reading(r.home_id, r.sensor_id, r.sensor_type, r.time_us, r.value) for r in view.readings
+    ]
+    if len(set(found)) < len(found) or not least <= set(found) <= sent_readings(services):
+        text = f"a view during the run has {len(found)} readings, and lacks {len(least - {*found})}"
+        services.history.violations.append(Violation("G2", text, "aggregates"))
+
+
+def check_figures(services: Services, found: list[HourlyAggregate]) -> Iterable[Violation]:
+    expected = reference_hourly(sent_readings(services))
+    for row in (row for row in expected if row not in found):
+        yield Violation("G2", f"the export lacks {row}", "aggregates")
+    if found != expected and all(row in found for row in expected):
+        text = f"the export has {len(found)} rows in place of {len(expected)}"
+        yield Violation("G2", text, "aggregates")
+
+
+async def check_table(services: Services) -> list[Violation]:
+    directory = Directory(services.store, services.hubs["homes"], clock=virtual_now)
+    logs, violations = services.logs["homes"].values(), []
+    modes = {event.key: sent.mode for log in logs for event, sent in log}
+    for name in (*HOMES, "sold"):
+        home = await directory.get(name)
+        if (mode := home.mode if home else None) != modes.get(name):
+            text = f"the table has the mode of {name} as {mode}, not {modes.get(name)}"
+            violations.append(Violation("G2", text, "registry"))
+    return violations
+
+
+def counts(rows: Iterable[HourlyAggregate]) -> dict[str, int]:
+    return {f"{r.home_id}/{r.sensor_id}/{r.sensor_type}/{r.hour:%dT%H}": r.readings for r in rows}

@@ -1,0 +1,191 @@
+"""A model of the Functions host: machines, their workers, listeners, retries and checkpoints."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Coroutine, Mapping
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from shared.consumer.errors import Unavailable, describe
+from shared.consumer.ports import Event
+from shared.simulation.seeded.history import Violation
+from shared.simulation.seeded.network import at_once
+from shared.simulation.seeded.processes import Process
+from shared.simulation.seeded.services import Services
+
+TAKEOVER_SECONDS = 8.0
+"""How long a machine is silent before the others take its partitions."""
+
+_RESTART_SECONDS = 2.0
+
+
+class App(Protocol):
+    async def process(self, consumer: str, partition: str, events: list[Event]) -> None: ...
+
+
+A = TypeVar("A", bound=App)
+
+
+@dataclass(frozen=True)
+class HostPolicy:
+    retries: float
+    retry_seconds: Callable[[int], float]
+    checkpoint_frequency: int
+    expected_errors: tuple[type[Exception], ...] = (Unavailable, TimeoutError)
+    """A function that raises anything else has a bug."""
+
+
+@dataclass
+class Trigger:
+    consumer: str
+    hub: str
+    partition: str
+    machine: int = 0
+    epoch: int = 0
+    checkpoint: int = 0
+    unbindable_until: float = 0.0
+
+    def __str__(self) -> str:
+        return f"{self.consumer}/{self.partition}"
+
+
+class Host(Generic[A]):
+    def __init__(
+        self,
+        services: Services,
+        start_app: Callable[[Process], A],
+        hubs: Mapping[str, str],
+        policy: HostPolicy,
+    ) -> None:
+        self.processes: list[Process] = []
+        self.apps: dict[Process, A] = {}
+        self._services, self._history, self._policy = services, services.history, policy
+        self._start_app, self._random = start_app, services.plan.random("host")
+        self._loop, self._tasks = asyncio.get_running_loop(), list[asyncio.Task[Any]]()
+        self.workers = [self._start_worker(machine) for machine in range(len(services.plan.skews))]
+        self.triggers = [
+            Trigger(consumer, hub, partition)
+            for consumer, hub in hubs.items()
+            for partition in services.hubs[hub].events
+        ]
+        for trigger in self.triggers:
+            self.assign(trigger, self._random.randrange(len(self.workers)))
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
+        self._tasks.append(self._loop.create_task(work, context=Context()))
+
+    def stop(self) -> None:
+        """End everything, and raise what any part of the model itself has raised."""
+        for process in self.processes:
+            process.bury()
+        for task in self._tasks:
+            if not task.cancel():
+                task.result()
+
+    def assign(self, trigger: Trigger, machine: int) -> None:
+        """The new owner starts at the checkpoint. The old one's call runs on."""
+        trigger.machine, trigger.epoch = machine, trigger.epoch + 1
+        self.spawn(self._listen(trigger, machine, trigger.epoch))
+
+    def crash_worker(self, process: Process) -> None:
+        """Its calls count as having raised, so they are retried and then checkpointed."""
+        if not process.death.done():
+            process.die()
+            self._loop.call_later(_RESTART_SECONDS, self._restart, process, context=Context())
+
+    def crash_machine(self, process: Process) -> None:
+        """Nothing is checkpointed."""
+        for trigger in self.triggers:
+            trigger.epoch += trigger.machine == process.machine
+        self.crash_worker(process)
+        self._loop.call_later(TAKEOVER_SECONDS, self._take_over, process.machine)
+
+    def freeze(self, process: Process, seconds: float) -> None:
+        process.freeze(seconds)
+        if seconds > TAKEOVER_SECONDS:
+            self._loop.call_later(TAKEOVER_SECONDS, self._take_over, process.machine)
+
+    async def invoke(
+        self, machine: int, subject: str, function: Callable[[A], Coroutine[Any, Any, object]]
+    ) -> bool:
+        """Run a function on a machine's worker, and say whether it returned."""
+        while (process := self.workers[machine]).death.done():
+            await asyncio.sleep(_RESTART_SECONDS / 2)
+        task = process.start(self._guarded(process, subject, function))
+        ends: list[asyncio.Future[Any]] = [task, process.death]
+        timeout_seconds = self._services.plan.function_timeout_seconds
+        if not (await asyncio.wait(ends, timeout=timeout_seconds, return_when="FIRST_COMPLETED"))[
+            0
+        ]:
+            self._history.fault("function timeout", process.name)
+            self.crash_worker(process)
+        return task.done() and task.result()
+
+    async def _guarded(
+        self, process: Process, subject: str, function: Callable[[A], Coroutine[Any, Any, object]]
+    ) -> bool:
+        try:
+            await function(self.apps[process])
+        except Exception as error:
+            self._history.note(process.name, subject, f"raises: {describe(error)}")
+            if not isinstance(error, self._policy.expected_errors):
+                text = f"a function raised {error!r}"
+                self._history.violations.append(Violation("error", text, subject.split("/")[0]))
+            return False
+        return True
+
+    async def _listen(self, trigger: Trigger, machine: int, epoch: int) -> None:
+        hub, random = self._services.hubs[trigger.hub], self._random
+        position, batches = trigger.checkpoint, 0
+        while trigger.epoch == epoch:
+            limit = random.randint(1, self._services.plan.max_batch_events)
+            events = at_once(hub.read(trigger.partition, group="", start=position, limit=limit))
+            if not events:
+                await self._services.arrivals[trigger.hub].wait()
+                await asyncio.sleep(random.uniform(0, 1.5))
+                continue
+            await self._deliver(trigger, machine, epoch, events)
+            position, batches = events[-1].sequence_number + 1, batches + 1
+            if trigger.epoch == epoch and batches % self._policy.checkpoint_frequency == 0:
+                trigger.checkpoint = position
+
+    async def _deliver(
+        self, trigger: Trigger, machine: int, epoch: int, events: list[Event]
+    ) -> None:
+        history, subject = self._history, str(trigger)
+        span = f"events {events[0].sequence_number} to {events[-1].sequence_number}"
+        for attempt in itertools.count():
+            name = self.workers[machine].name
+            if history.now() < trigger.unbindable_until:
+                history.fault("failed binding", name, subject, f"of {span}")
+            else:
+                history.note(name, subject, f"is given {span}")
+                if await self.invoke(
+                    machine,
+                    subject,
+                    lambda app: app.process(trigger.consumer, trigger.partition, list(events)),
+                ):
+                    return
+            if attempt >= self._policy.retries:
+                history.fault("skipped batch", name, subject, f"of {span}")
+                return
+            await asyncio.sleep(self._policy.retry_seconds(attempt))
+            if trigger.epoch != epoch:
+                return
+
+    def _take_over(self, machine: int) -> None:
+        others = [other for other in range(len(self.workers)) if other != machine]
+        for trigger in self.triggers:
+            if trigger.machine == machine:
+                self.assign(trigger, self._random.choice(others))
+
+    def _restart(self, dead: Process) -> None:
+        self.workers[dead.machine] = self._start_worker(dead.machine)
+
+    def _start_worker(self, machine: int) -> Process:
+        life = sum(process.machine == machine for process in self.processes)
+        process = Process(f"worker{machine}.{life}", machine, self._services.plan.skews[machine])
+        self.processes.append(process)
+        self.apps[process] = self._start_app(process)
+        return process

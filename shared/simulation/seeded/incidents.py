@@ -1,0 +1,117 @@
+"""The faults that are not one request's: those of machines, of the host and of the hubs."""
+
+import asyncio
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+from shared.simulation.loop import virtual_now
+from shared.simulation.seeded.app import TOMBSTONE_SECONDS
+from shared.simulation.seeded.history import Lane
+from shared.simulation.seeded.host import Host
+from shared.simulation.seeded.plan import Incident
+from shared.simulation.seeded.processes import Process
+from shared.simulation.seeded.services import Services
+from shared.simulation.seeded.workload import make_workload
+
+
+class Storm:
+    """The events and faults of a seed, which are the same whatever app the host runs."""
+
+    def __init__(self, services: Services, host: Host[Any]) -> None:
+        self._services, self._history, self._host = services, services.history, host
+        self._kinds: dict[str, Callable[[Incident, Random], None]] = {
+            "failed binding": self._fail_binding,
+            "rebalance": self._rebalance,
+            "worker crash": self._strike,
+            "machine crash": self._strike,
+            "freeze": self._strike,
+            "compaction": self._compact,
+            "expiry": self._expire,
+        }
+
+    async def run(self) -> None:
+        """Returns once no further fault can begin."""
+        plan, loop, history = self._services.plan, asyncio.get_running_loop(), self._history
+        for machine, skew_seconds in enumerate(plan.skews):
+            if skew_seconds:
+                history.fault("clock skew", f"worker{machine}", "", f"of {skew_seconds:+.1f} s")
+        for outage in plan.outages:
+            text = f"until {outage.end:.3f}, {outage}"
+            loop.call_later(outage.start, history.note, "outage", "", text)
+        for incident in plan.incidents:
+            if incident.kind in self._kinds:
+                self._host.spawn(self._happen(incident))
+        seen = set()
+        for sent in make_workload(plan):
+            if sent.at > loop.time():
+                await asyncio.sleep(sent.at - loop.time())
+            if id(sent.event) in seen:
+                history.fault("repeat from a producer", "producer", f"hub {sent.hub}")
+            seen.add(id(sent.event))
+            self._services.enqueue(sent)
+        await asyncio.sleep(plan.calm_at - loop.time())
+        for ambushes in self._services.network.ambushes.values():
+            ambushes.clear()
+        for process in self._host.workers:
+            process.disarm()
+        history.note("", "", "no further faults begin")
+
+    async def _happen(self, incident: Incident) -> None:
+        await asyncio.sleep(incident.start)
+        self._kinds[incident.kind](incident, Random(incident.seed))
+
+    def _fail_binding(self, incident: Incident, random: Random) -> None:
+        for trigger in self._host.triggers:
+            if random.random() < 0.5:
+                trigger.unbindable_until = incident.start + incident.seconds
+
+    def _rebalance(self, _: Incident, random: Random) -> None:
+        for trigger in self._host.triggers:
+            machine = random.randrange(len(self._host.workers))
+            if random.random() < 0.5:
+                text = f"to machine {machine}, from checkpoint {trigger.checkpoint}"
+                self._history.fault("rebalance", "host", str(trigger), text)
+                self._host.assign(trigger, machine)
+
+    def _strike(self, incident: Incident, random: Random) -> None:
+        """Workers are mostly idle, so most strikes lie in wait for a write or an effect."""
+        host, seconds = self._host, incident.seconds + random.choice((0, 20))
+
+        def strike(process: Process) -> None:
+            text = f"for {seconds:.1f} s" if incident.kind == "freeze" else ""
+            self._history.fault(incident.kind, process.name, "", text)
+            if incident.kind == "freeze":
+                host.freeze(process, seconds)
+            elif incident.kind == "worker crash":
+                host.crash_worker(process)
+            else:
+                host.crash_machine(process)
+
+        aim, steps = random.choice(("", "write", "effect")), int(100 * random.random() ** 4)
+        if aim:
+            ambushes = self._services.network.ambushes[aim]
+            ambushes.append(lambda process: process.after_steps(steps, strike))
+        else:
+            random.choice(host.workers).after_steps(random.randrange(100), strike)
+
+    def _compact(self, incident: Incident, _: Random) -> None:
+        def compact() -> None:
+            self._history.fault("compaction", "hub", "registry")
+            for events in self._services.hubs["homes"].events.values():
+                latest = {event.key: event for event in events}
+                oldest = virtual_now() - TOMBSTONE_SECONDS
+                events[:] = [
+                    e for e in events if latest[e.key] is e and (e.body or e.enqueued_at > oldest)
+                ]
+
+        compact()
+        asyncio.get_running_loop().call_later(TOMBSTONE_SECONDS, compact)
+
+    def _expire(self, _: Incident, random: Random) -> None:
+        """A consumer with no cursor starts at what is left, so this waits for there to be one."""
+        partition, log = random.choice(list(self._services.logs["jobs"].items()))
+        if Lane("jobs", "run", partition) in self._history.cursors:
+            end = max(len(log) - random.choice((0, 1, 3)), 0)
+            self._history.fault("expiry", "hub", f"jobs/{partition}", f"of events before {end}")
+            self._services.hubs["jobs"].expire(partition, end)

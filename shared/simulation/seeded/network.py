@@ -1,0 +1,114 @@
+"""Requests from a process to a service: they take time, and outages make them go wrong."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any, TypeVar
+
+from shared.consumer.errors import Unavailable
+from shared.simulation.seeded.history import History
+from shared.simulation.seeded.plan import Plan
+from shared.simulation.seeded.processes import Process
+from shared.simulation.seeded.workload import HOMES
+
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = {"store": 60.0, "hub": 30.0, "dead-letter hub": 30.0, "webhook": 9.0}
+"""After which the production adapters give up."""
+_REQUEST_SECONDS = 0.04
+
+LATE_SECONDS = 20.0
+"""How long after its caller gave up a request may still land."""
+
+
+def at_once(work: Coroutine[Any, Any, T]) -> T:
+    """The result of a coroutine that never waits, as those of the services in memory."""
+    try:
+        work.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise RuntimeError("the coroutine waited")
+
+
+class Network:
+    def __init__(self, plan: Plan, history: History) -> None:
+        self.ambushes: dict[str, list[Callable[[Process], None]]] = {"write": [], "effect": []}
+        """What happens to the next process that makes such a request."""
+        self._plan, self._history, self._random = plan, history, plan.random("network")
+        self._loop, self._outside = asyncio.get_running_loop(), Context()
+        self._outages = {s: [o for o in plan.outages if o.service == s] for s in _TIMEOUT_SECONDS}
+
+    def ambush(self, kind: str, process: Process) -> None:
+        if self.ambushes[kind] and process.machine >= 0:
+            self.ambushes[kind].pop()(process)
+
+    async def request(
+        self,
+        process: Process,
+        service: str,
+        what: tuple[str, str],
+        serve: Callable[[], T],
+        *,
+        key: str = "",
+        resent: bool = False,
+    ) -> T:
+        """Run `serve` at the service, whether or not the caller still waits for it by then.
+
+        `what` is for the trace: a subject and a text. A request that is `resent` may be sent again
+        by the SDK when its reply is lost.
+        """
+        if process.death.done():
+            await self._loop.create_future()
+        random, timeout_seconds = self._random, _TIMEOUT_SECONDS[service]
+        longest_seconds = self._plan.webhook_seconds if service == "webhook" else _REQUEST_SECONDS
+        seconds = (0.1 + 0.9 * random.random()) * longest_seconds
+        fault = self._fault(process, service, key)
+        if fault is None:
+            return await self._exchange(serve, seconds)
+        self._history.fault(f"{service}: {fault}", process.name, *what)
+        if fault in ("hang", "slow"):
+            slow_seconds = (timeout_seconds + LATE_SECONDS) * random.random() ** 3
+            seconds = timeout_seconds if fault == "hang" else max(seconds, slow_seconds)
+        if service == "store":
+            process.troubled_until = max(process.troubled_until, self._loop.time() + seconds)
+        if fault == "slow" and seconds < timeout_seconds:
+            return await self._exchange(serve, seconds)
+        if fault == "slow":
+            self._exchange(serve, seconds).cancel()
+        elif fault == "lost reply":
+            await self._exchange(serve, seconds)
+            if resent and random.random() < 0.5:
+                return await self._exchange(serve, seconds)
+        await asyncio.sleep(min(seconds, timeout_seconds))
+        if service == "webhook" and fault in ("hang", "slow"):
+            raise TimeoutError("the webhook gave no answer")
+        if service == "webhook" and fault in ("500", "lost reply"):
+            raise RuntimeError(f"the webhook failed: {fault}")
+        wait_seconds = random.choice((1, 5, 70)) if fault == "throttling" else None
+        raise Unavailable(f"the {service} failed: {fault}", retry_after_seconds=wait_seconds)
+
+    def _fault(self, process: Process, service: str, key: str) -> str | None:
+        now = self._loop.time()
+        for outage in self._outages[service]:
+            if outage.start <= now < outage.end and outage.machine in (None, process.machine):
+                if outage.kind == "down for some keys" and key not in HOMES[:2]:
+                    continue
+                if self._random.random() < outage.share:
+                    return outage.kind
+        return None
+
+    def _exchange(self, serve: Callable[[], T], seconds: float) -> "asyncio.Future[T]":
+        """The delay comes either before the service acts, or after."""
+        reply: asyncio.Future[T] = self._loop.create_future()
+
+        def act() -> Callable[[], None]:
+            try:
+                result = serve()
+            except Exception as error:
+                failure = error
+                return lambda: None if reply.done() else reply.set_exception(failure)
+            return lambda: None if reply.done() else reply.set_result(result)
+
+        answer = act() if self._random.random() < 0.5 else lambda: act()()
+        self._loop.call_later(seconds, answer, context=self._outside)
+        return reply

@@ -1,0 +1,107 @@
+"""What people do during a run: pause, rewind, redrive, and read figures while rollups run."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from random import Random
+
+from shared.consumer import controls, letters
+from shared.consumer.errors import Unavailable
+from shared.simulation.loop import EPOCH
+from shared.simulation.seeded import figures
+from shared.simulation.seeded.app import HomewatchApp
+from shared.simulation.seeded.host import Host
+from shared.simulation.seeded.network import LATE_SECONDS
+from shared.simulation.seeded.plan import Incident
+from shared.simulation.seeded.processes import Process
+from shared.simulation.seeded.services import Services
+from shared.simulation.seeded.workload import HOMES
+
+
+class Operator:
+    """Has a process of its own, which never crashes but suffers the outages."""
+
+    def __init__(self, services: Services, host: Host[HomewatchApp]) -> None:
+        self.busy = 0
+        self._services, self._history, self._host = services, services.history, host
+        process = Process("operator", -1)
+        host.processes.append(process)
+        self._runtime = HomewatchApp(services, process, host.crash_worker).runtime
+        kinds = {
+            "pause": self._pause,
+            "rewind": self._rewind,
+            "redrive": self._redrive,
+            "rollup": self._roll_up,
+        }
+        for incident in services.plan.incidents:
+            if incident.kind in kinds:
+                self.busy += 1
+                host.spawn(self._act(kinds[incident.kind], incident))
+
+    async def unblock(self) -> None:
+        """Strict order waits for an operator by design. Each letter gets one redrive."""
+        query = letters.Query(consumer="jobs")
+        self._history.note("operator", "jobs", "redrives or discards the letters")
+        self._services.refusing = False
+        with suppress(Unavailable):
+            found = await letters.open_letters(self._runtime, query)
+            hopeless = [x.id for x in found if x.rounds or b"refused" not in x.event.body]
+            await letters.discard(self._runtime, letters.Query(consumer="jobs", ids=hopeless))
+            await letters.redrive(self._runtime, query)
+
+    async def _act(
+        self, action: Callable[[Incident, Random], Awaitable[None]], incident: Incident
+    ) -> None:
+        await asyncio.sleep(incident.start)
+        await action(incident, Random(incident.seed))
+        self.busy -= 1
+
+    async def _pause(self, incident: Incident, random: Random) -> None:
+        consumer = random.choice(list(self._runtime.consumers))
+        self._history.fault("pause", "operator", consumer)
+        try:
+            await controls.pause(self._runtime, consumer)
+        except Unavailable:
+            await asyncio.sleep(LATE_SECONDS)  # The pause may yet land, and undo the resume.
+        await asyncio.sleep(incident.seconds)
+        while True:
+            with suppress(Unavailable):
+                await controls.resume(self._runtime, consumer)
+                return self._history.note("operator", consumer, "has resumed it")
+            await asyncio.sleep(5)
+
+    async def _rewind(self, _: Incident, random: Random) -> None:
+        consumer = random.choice(list(self._runtime.consumers))
+        self._history.fault("rewind", "operator", consumer)
+        with suppress(Unavailable):
+            start = controls.at_start(self._runtime, consumer)
+            await controls.rewind(self._runtime, consumer, start, skip=False)
+
+    async def _redrive(self, _: Incident, random: Random) -> None:
+        self._services.refusing &= random.random() < 0.5
+        change = random.choice((letters.redrive, letters.redrive, letters.discard))
+        self._history.fault(change.__name__, "operator")
+        with suppress(Unavailable):
+            await change(self._runtime, letters.Query())
+
+    async def _roll_up(self, _: Incident, random: Random) -> None:
+        host, home = self._host, random.choice(HOMES)
+
+        async def read(app: HomewatchApp) -> None:
+            least = figures.settled_readings(self._services)
+            if random.random() < 0.7:
+                await figures.check_export(self._services, app.archive, least)
+            else:
+                least = figures.settled_readings(self._services, home)
+                view = await app.archive.home(home, start=EPOCH - 300_000, end=EPOCH + 3_600)
+                figures.check_view(self._services, view, least)
+
+        async def roll_up(app: HomewatchApp) -> None:
+            await app.archive.roll_up(budget_seconds=10)
+
+        async def soon(function: Callable[[HomewatchApp], Awaitable[None]]) -> None:
+            await asyncio.sleep(random.uniform(0, 0.2))
+            await host.invoke(random.randrange(len(host.workers)), "aggregates", function)
+
+        self._history.fault("rollup race", "host", "aggregates")
+        await asyncio.gather(*map(soon, [read, roll_up, roll_up][: random.choice((2, 3))]))

@@ -1,0 +1,91 @@
+"""The plain function of Microsoft's samples, under the same seeds, for comparison.
+
+It is given every benefit that such a function can have. Counting an event is one atomic write. It
+checkpoints after each batch. A reading that a producer sent twice is not held against it.
+"""
+
+import asyncio
+import math
+from collections import Counter
+
+from shared.consumer import BadEvent, Event
+from shared.consumer.errors import Unavailable
+from shared.homes.readings import decode_readings
+from shared.simulation.seeded.host import Host, HostPolicy
+from shared.simulation.seeded.incidents import Storm
+from shared.simulation.seeded.plan import Plan, make_plan
+from shared.simulation.seeded.processes import Process
+from shared.simulation.seeded.services import Services
+from shared.simulation.seeded.trial import CALM_SECONDS, Tally, run_quietly
+
+VARIANTS: dict[str, tuple[float, bool]] = {
+    "plain, no retry": (0, False),
+    "plain, finite retry": (5, False),
+    "plain, endless retry": (math.inf, False),
+    "plain, no retry, skips malformed": (0, True),
+    "plain, finite retry, skips malformed": (5, True),
+    "plain, endless retry, skips malformed": (math.inf, True),
+}
+"""How often the host retries, and whether the function catches an event that it cannot decode."""
+
+_RETRY_SECONDS = 10.0
+
+
+class _PlainFunction:
+    def __init__(
+        self, services: Services, process: Process, counted: Counter[tuple[str, int]], skips: bool
+    ) -> None:
+        self._network, self._process = services.network, process
+        self._counted, self._skips = counted, skips
+
+    async def process(self, consumer: str, partition: str, events: list[Event]) -> None:
+        for event in events:
+            try:
+                decode_readings(event)
+            except BadEvent:
+                if self._skips:
+                    continue
+                raise
+            await self._count((partition, event.sequence_number))
+
+    async def _count(self, position: tuple[str, int]) -> None:
+        self._network.ambush("write", self._process)
+        await self._network.request(
+            self._process, "store", ("", ""), lambda: self._counted.update([position])
+        )
+
+
+def run_plain(seed: int, variant: str) -> Tally:
+    return run_quietly(_run(make_plan(seed), *VARIANTS[variant]))
+
+
+async def _run(plan: Plan, retries: float, skips: bool) -> Tally:
+    services, counted = Services(plan), Counter[tuple[str, int]]()
+    logs = services.logs["telemetry"]
+    host = Host(
+        services,
+        lambda process: _PlainFunction(services, process, counted, skips),
+        {"aggregates": "telemetry"},
+        HostPolicy(retries, lambda _: _RETRY_SECONDS, 1, (Unavailable, BadEvent)),
+    )
+
+    def stalled() -> int:
+        return sum(trigger.checkpoint < len(logs[trigger.partition]) for trigger in host.triggers)
+
+    try:
+        await Storm(services, host).run()
+        while services.history.now() < plan.calm_at + CALM_SECONDS:
+            await asyncio.sleep(100)  # Longer than any request or freeze that is under way.
+            if not stalled():
+                break
+    finally:
+        host.stop()
+    tally = Tally(stalled_partitions=stalled())
+    for trigger in host.triggers:
+        for event, sent in logs[trigger.partition]:
+            if not sent.flaw:
+                times = counted[trigger.partition, event.sequence_number]
+                tally.events += 1
+                tally.lost += not times and event.sequence_number < trigger.checkpoint
+                tally.counted_twice += times > 1
+    return tally

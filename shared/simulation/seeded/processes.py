@@ -1,0 +1,91 @@
+"""Worker processes on one virtual loop, each of which can die or freeze at any await."""
+
+import asyncio
+import math
+from collections.abc import Callable, Coroutine
+from contextvars import Context, ContextVar
+from functools import partial
+from typing import Any, TypeVar
+
+from shared.simulation.loop import VirtualLoop
+
+T = TypeVar("T")
+
+_OWNER: ContextVar["Process | None"] = ContextVar("owner", default=None)
+
+
+class ProcessLoop(VirtualLoop):
+    """Every task resumes through `call_soon`, so that is where a process is stopped."""
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.Handle:
+        process = _OWNER.get() if context is None else context.get(_OWNER)
+        if process is None or process.takes_step():
+            return super().call_soon(callback, *args, context=context)
+        process.held.append(partial(super().call_soon, callback, *args, context=context))
+        return asyncio.Handle(callback, args, self, context)
+
+
+class Process:
+    """A dead process runs nothing more, not even a `finally`. Its requests may still land."""
+
+    def __init__(self, name: str, machine: int, skew_seconds: float = 0.0) -> None:
+        loop = asyncio.get_running_loop()
+        assert isinstance(loop, ProcessLoop)
+        self.name, self.machine = name, machine
+        self.death: asyncio.Future[None] = loop.create_future()
+        self.running = True
+        self.troubled_until = -math.inf
+        """The end of the latest fault that could keep it from renewing a lease."""
+        self.held: list[Callable[[], object]] = []
+        self._loop, self._skew_seconds = loop, skew_seconds
+        self._fuse: tuple[int, Callable[[Process], None]] | None = None
+
+    def clock(self) -> float:
+        return self._loop.wall_clock() + self._skew_seconds
+
+    def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        context = Context()
+        context.run(_OWNER.set, self)
+        return self._loop.create_task(work, context=context)
+
+    def after_steps(self, steps: int, strike: "Callable[[Process], None]") -> None:
+        self._fuse = steps, strike
+
+    def takes_step(self) -> bool:
+        if self._fuse and self.running:
+            steps, strike = self._fuse
+            self._fuse = (steps - 1, strike) if steps else None
+            if not steps:
+                Context().run(strike, self)
+        return self.running
+
+    def disarm(self) -> None:
+        self._fuse = None
+
+    def die(self) -> None:
+        if not self.death.done():
+            self.running, self.troubled_until = False, math.inf
+            self.death.set_result(None)
+
+    def freeze(self, seconds: float) -> None:
+        self.running = False
+        self.troubled_until = max(self.troubled_until, self._loop.time() + seconds)
+        if seconds < math.inf:
+            self._loop.call_later(seconds, self._wake, context=Context())
+
+    def bury(self) -> None:
+        """After the verdict: let its tasks unwind, when they are cancelled."""
+        self.die()
+        self.disarm()
+        self._release()
+
+    def _wake(self) -> None:
+        if not self.death.done():
+            self._release()
+
+    def _release(self) -> None:
+        self.running, held, self.held = True, self.held, []
+        for resume in held:
+            resume()
