@@ -180,6 +180,17 @@ class Processor:
             log.warning("The receiver of %s failed", self._feed.consumer, exc_info=True)
         finally:
             balancer.wires.close()
+            self._give_up(balancer.owner_id)
+
+    def _give_up(self, owner_id: str | None) -> None:
+        """The SDK's own release fails, and says nothing, if it meets a renewal of ownership."""
+        feed = self._feed
+        place = feed.connection.namespace, feed.hub_name, feed.group
+        with suppress(AzureError):  # Then the ownership lapses.
+            for _ in range(2):
+                owners = self._checkpoints.list_ownership(*place)
+                ours = [each for each in owners if owner_id and each["owner_id"] == owner_id]
+                self._checkpoints.claim_ownership([each | {"owner_id": ""} for each in ours])
 
     def _on_claimed(self, context: PartitionContext) -> None:
         self._inbox(context).clear()

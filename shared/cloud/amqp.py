@@ -157,7 +157,12 @@ class Balancer:
             **options,
         )
         self._receivers = _Receivers()
-        self.client._event_processors = _Processors(self._receivers)
+        self._processors = self.client._event_processors = _Processors(self._receivers)
+
+    @property
+    def owner_id(self) -> str | None:
+        """The name under which it claims partitions, once it has begun."""
+        return self._processors.owner_id
 
     @property
     def stuck_seconds(self) -> float:
@@ -181,7 +186,9 @@ class _Receivers(dict[str, Any]):
 class _Processors(dict[Any, Any]):
     def __init__(self, receivers: _Receivers) -> None:
         self._receivers = receivers
+        self.owner_id: str | None = None
 
     def __setitem__(self, key: Any, processor: Any) -> None:
         processor._consumers = self._receivers
+        self.owner_id = processor._id
         super().__setitem__(key, processor)

@@ -5,19 +5,22 @@ identity. No SDK is imported until a credential is asked for.
 """
 
 import re
+import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from shared.settings import SettingError
 
 if TYPE_CHECKING:
-    from azure.core.credentials import TokenCredential
+    from azure.core.credentials import AccessToken, TokenCredential
 
 _ADDRESSES = ("fullyQualifiedNamespace", "blobServiceUri", "serviceUri", "accountName")
 _HOST = re.compile(r"(?:sb://)?([A-Za-z0-9][\w.-]*(?::\d{1,5})?)/?", re.IGNORECASE)
+_RENEW_TOKEN_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,27 @@ def _default_identity(client_id: str) -> "TokenCredential":
     from azure.identity import DefaultAzureCredential
 
     options = {"managed_identity_client_id": client_id} if client_id else {}
-    return DefaultAzureCredential(**options)
+    return _KeptTokens(DefaultAzureCredential(**options))
+
+
+class _KeptTokens:
+    """A developer's sign-in keeps no token: it runs `az` or `azd` for each, which takes a second.
+
+    The Event Hubs SDK wants one for every question about a hub.
+    """
+
+    def __init__(self, source: "TokenCredential") -> None:
+        self._source = source
+        self._lock = threading.Lock()
+        self._tokens: dict[object, AccessToken] = {}
+
+    def get_token(self, *scopes: str, **options: Any) -> "AccessToken":
+        key = scopes, options.get("tenant_id"), options.get("claims")
+        with self._lock:
+            token = self._tokens.get(key)
+            if token is None or token.expires_on - time.time() < _RENEW_TOKEN_SECONDS:
+                token = self._tokens[key] = self._source.get_token(*scopes, **options)
+            return token
 
 
 def _hub_from_string(name: str, text: str) -> HubConnection:

@@ -35,9 +35,9 @@ plain_put = homewatch.store.put
 
 async def put(name, data, *, etag):
     result = await plain_put(name, data, etag=etag)
-    if "segments/" in name and Path(f"hold-{os.getpid()}").exists():
-        Path("held").touch()
-        await asyncio.Event().wait()
+    while "segments/" in name and Path(f"hold-{os.getpid()}").exists():
+        Path(f"held-{os.getpid()}").touch()
+        await asyncio.sleep(0.1)
     return result
 
 homewatch.store.put = put
@@ -65,13 +65,22 @@ class Farm:
 
     def start(self):
         with (self.cli.folder / "log").open("a") as log:
-            worker = self.cli.start("worker", "--balance-seconds", 1, stdout=log, stderr=log)
+            options = "--balance-seconds", 1, "--drain-seconds", 50
+            worker = self.cli.start("worker", *options, stdout=log, stderr=log)
         self.workers.append(worker)
         return worker
 
     def stop(self, worker):
         worker.send_signal(signal.SIGTERM)
         assert worker.wait(60) == 0
+
+    @contextmanager
+    def in_mid_batch(self, worker):
+        """Holds the worker between writing a segment and moving its cursor."""
+        hold = self.cli.write(f"hold-{worker.pid}", "")
+        self.wait_for((self.cli.folder / f"held-{worker.pid}").exists)
+        yield
+        hold.unlink()
 
     def send_round(self):
         """From each home, the last reading once more and then a new one."""
@@ -145,29 +154,34 @@ def farm(tmp_path, servers):
 
 
 @pytest.mark.servers
-def test_workers_share_the_partitions_and_survive_a_kill_with_exact_figures(farm):
+def test_workers_share_the_partitions_and_survive_a_kill_and_a_drain_with_exact_figures(farm):
     for name in ("route_alarms", "notify_alarms", "sync_homes"):
         farm.cli.environ[f"AzureWebJobs.{name}.Disabled"] = "true"
+    began = time.time()
     with farm.under_load():
         first = farm.start()
         farm.wait_for(lambda: farm.shares() == [16])
         second, third = farm.start(), farm.start()
         farm.wait_for(lambda: farm.shares() == [5, 5, 6])
 
-        (farm.cli.folder / f"hold-{second.pid}").touch()
-        farm.wait_for((farm.cli.folder / "held").exists)
-        second.kill()
+        with farm.in_mid_batch(second):
+            second.kill()
         farm.wait_for(lambda: farm.shares() == [8, 8])
+
+        with farm.in_mid_batch(first):
+            first.send_signal(signal.SIGTERM)
+            time.sleep(2)
+            assert first.poll() is None, "a drain waits for the calls in hand"
+        assert first.wait(60) == 0
+        farm.wait_for(lambda: farm.shares() == [16])
     farm.wait_for(farm.has_exact_figures)
 
-    farm.stop(first)
     farm.stop(third)
     assert len(farm.blobs("checkpoint")) == 16
     assert farm.lag_events() == 0, "a drain saves the cursors"
-    ticks = [float(line) for line in (farm.cli.folder / "ticks").read_text().split()]
-    slots = [tick // 2 for tick in ticks]
-    assert len(slots) > 3
-    assert len(set(slots)) > 0.8 * len(slots), "one worker runs each tick, if late at times"
+    assert "outlasted the drain" not in (farm.cli.folder / "log").read_text()
+    ticks = (farm.cli.folder / "ticks").read_text().split()
+    assert 3 < len(ticks) <= (time.time() - began) / 2 + 1, "only one worker runs each tick"
 
 
 @pytest.mark.servers
@@ -186,7 +200,7 @@ def test_a_worker_takes_over_from_the_host_and_outlives_a_recreated_hub(farm, se
     farm.wait_for(farm.has_exact_figures)
 
     farm.stop(worker)
-    assert sum(farm.shares()) < 16, "a drain gives partitions up"
+    assert farm.shares() == [], "a drain gives partitions up"
 
 
 def test_a_worker_refuses_the_embedded_stack(tmp_path):

@@ -1,4 +1,8 @@
+import time
+from types import SimpleNamespace
+
 import pytest
+from azure.core.credentials import AccessToken
 
 from shared.cloud.connections import (
     credential,
@@ -75,11 +79,27 @@ def test_a_wrong_connection_is_named_and_not_quoted(read, environ, message):
 
 
 def test_each_identity_gets_its_kind_of_credential(monkeypatch):
-    for kind in ("ManagedIdentity", "ClientSecret", "DefaultAzure"):
+    for kind in ("ManagedIdentity", "ClientSecret"):
         fake = lambda *given, kind=kind, **named: (kind, *given, *named.values())  # noqa: E731
         monkeypatch.setattr(f"azure.identity.{kind}Credential", fake)
     managed = {"C__credential": "ManagedIdentity", "C__clientId": "id-1"}
     principal = {"C__tenantId": "t", "C__clientId": "id-2", "C__clientSecret": "s"}
     assert credential(managed, "C") == ("ManagedIdentity", "id-1", None)
     assert credential(principal, "C") == ("ClientSecret", "t", "id-2", "s")
-    assert credential({"C__clientId": "id-3"}, "C") == ("DefaultAzure", "id-3")
+
+
+def test_a_developer_s_token_is_kept_for_its_scope_until_it_is_about_to_expire(monkeypatch):
+    asked, lifetimes = [], [200, 3_600, 3_600]
+
+    def sign_in(managed_identity_client_id):
+        def get_token(scope):
+            asked.append((managed_identity_client_id, scope))
+            return AccessToken(f"{scope} {len(asked)}", int(time.time()) + lifetimes.pop(0))
+
+        return SimpleNamespace(get_token=get_token)
+
+    monkeypatch.setattr("azure.identity.DefaultAzureCredential", sign_in)
+    scopes = "hubs", "hubs", "hubs", "blobs", "hubs"
+    tokens = [credential({"C__clientId": "id-3"}, "C").get_token(s).token for s in scopes]
+    assert tokens == ["hubs 1", "hubs 2", "hubs 2", "blobs 3", "hubs 2"]
+    assert asked[0] == ("id-3", "hubs")

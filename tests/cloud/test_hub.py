@@ -11,7 +11,7 @@ from azure.eventhub import EventHubProducerClient
 from azure.eventhub.amqp import AmqpAnnotatedMessage
 
 from shared.cloud.amqp import Balancer, new_client
-from shared.cloud.connections import HubConnection, hub_connection
+from shared.cloud.connections import hub_connection
 from shared.cloud.hub import AzureHub
 from shared.consumer.errors import EventTooLarge, Unavailable
 from shared.consumer.ports import Outgoing
@@ -149,19 +149,25 @@ def test_entity_path_wins_over_the_name(rig):
     assert len(read(rig.hub())) == 3
 
 
-def test_an_identity_gives_its_token(rig, monkeypatch):
-    class Identity:
-        def get_token(self, *scopes, **_):
-            return AccessToken(f"token for {scopes[0]}", int(time.time()) + 3_600)
+def test_an_identity_gives_its_token_and_is_asked_once(rig, monkeypatch):
+    asked = []
+
+    def get_token(scope):
+        asked.append(scope)
+        return AccessToken(f"token for {scope}", int(time.time()) + 3_600)
 
     def without_tls(*given, **options):
         return new_client(*given, use_tls=False, **options)
 
+    sign_in = SimpleNamespace(get_token=get_token)
+    monkeypatch.setattr("azure.identity.DefaultAzureCredential", lambda **_: sign_in)
     monkeypatch.setattr("shared.cloud.amqp.new_client", without_tls)
-    hub = AzureHub(HubConnection(rig.connection.namespace, credential=Identity), "things")
+    settings = {"C__fullyQualifiedNamespace": rig.connection.namespace, "C__clientId": "hub-test"}
+    hub = AzureHub(hub_connection(settings, "C"), "things")
     fill(hub)
     assert len(read(hub)) == 3
     assert rig.broker.tokens == {"token for https://eventhubs.azure.net//.default"}
+    assert len(asked) == 1
     run(hub.close())
 
 
