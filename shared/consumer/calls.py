@@ -36,6 +36,9 @@ class Caller:
         self._budget, self._holds_lease = budget, holds_lease
         self._loop = asyncio.get_running_loop()
         self._has_probe = False
+        self._running: dict[asyncio.Timeout, float] = {}
+        """Calls and their deadlines, earliest first. A timer for each would cost more than it."""
+        self._timer: asyncio.TimerHandle | None = None
         self._is_async = inspect.iscoroutinefunction(scope.handler.function)
         self._timeout_seconds = (
             scope.handler.timeout_seconds or scope.policy.handler_timeout_seconds
@@ -56,13 +59,14 @@ class Caller:
             self.probing = breaker.is_open
             self.halted = self.probing and not self._has_probe
         started_at, successes = scope.world.clock(), breaker.successes
-        deadline = self._loop.time() + retry.deadline_seconds
+        now = self._loop.time()
+        deadline = now + retry.deadline_seconds
         failure, attempt, called_at = None, 0, started_at
         while self._may_call():
             attempt += 1
             values, output = arguments(attempt)
             try:
-                await self._call(values, output)
+                await self._call(values, output, now + self._timeout_seconds)
             except Exception as error:
                 failure = Failure(error, attempt, started_at)
             else:
@@ -84,16 +88,16 @@ class Caller:
                 break
             self.counts["retries"] += 1
             await asyncio.sleep(wait_seconds)
-            called_at = scope.world.clock()
+            called_at, now = scope.world.clock(), self._loop.time()
         failure = failure or Failure(None, 0, started_at)
         failure.alone = breaker.successes == successes
         raise failure
 
-    async def _call(self, values: Any, output: Output) -> None:
-        function = self.scope.handler.function
-        own_limit = self._loop.time() + self._timeout_seconds
-        timeout = asyncio.timeout_at(min(own_limit, self._budget.end_by))
-        returned = False
+    async def _call(self, values: Any, output: Output, own_limit: float) -> None:
+        function, timeout, returned = self.scope.handler.function, asyncio.Timeout(None), False
+        self._running[timeout] = limit = min(own_limit, self._budget.end_by)
+        if self._timer is None:
+            self._timer = self._loop.call_at(limit, self._expire, limit)
         try:
             async with timeout:
                 if self._is_async:
@@ -114,6 +118,17 @@ class Caller:
             if own_limit > self._budget.end_by:
                 raise Unavailable("the function's time ran out during the call") from None
             raise TimeoutError(f"no result within {self._timeout_seconds:g} s") from None
+        finally:
+            del self._running[timeout]
+
+    def _expire(self, due: float) -> None:
+        self._timer = None
+        for timeout, limit in self._running.items():
+            if limit > due:
+                self._timer = self._loop.call_at(limit, self._expire, limit)
+                return
+            if timeout.when() is None:
+                timeout.reschedule(due)
 
     async def _write(self, output: Output) -> None:
         world = self.scope.world

@@ -35,7 +35,7 @@ class LaneId(Struct, frozen=True, order=True):
         return f"{kind}/{self.consumer}/{self.handler}/{path_part(self.partition)}"
 
 
-class Letter(Struct, kw_only=True, omit_defaults=True):
+class Letter(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A dead letter, as it stood after one change."""
 
     id: str
@@ -56,7 +56,7 @@ class Letter(Struct, kw_only=True, omit_defaults=True):
     """False on the copies that a consumer's other handlers keep of an undecodable event."""
 
 
-class Waiting(Struct, omit_defaults=True):
+class Waiting(Struct, omit_defaults=True, gc=False):
     """A copy of an event that was read but is not settled, so that later keys can pass it."""
 
     event: Event

@@ -24,7 +24,7 @@ def digest(key: str) -> bytes:
 
 
 class KeyWindow:
-    """Digests sit in 4,096 byte strings, oldest first: a quarter of the memory of a set."""
+    """Digests sit in 16,384 byte strings, oldest first: a third of the memory of a set."""
 
     def __init__(self, store: BlobStore, policy: Policy) -> None:
         self._store, self._policy = store, policy
@@ -34,7 +34,7 @@ class KeyWindow:
         self._forgotten: list[str] = []
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._buckets.get(key[0] << 4 | key[1] & 15, b"")
+        return key in self._buckets.get(key[0] << 6 | key[1] & 63, b"")
 
     async def load(self, cursor: Cursor, now: float) -> None:
         """Hold the keys of `cursor`, less those that have left the window."""
@@ -87,7 +87,7 @@ class KeyWindow:
             total -= chunk.count
             keys, buckets = self._chunks.pop(chunk.name), self._buckets
             for high, low in zip(keys[::DIGEST_BYTES], keys[1::DIGEST_BYTES], strict=True):
-                del buckets[high << 4 | low & 15][:DIGEST_BYTES]
+                del buckets[high << 6 | low & 63][:DIGEST_BYTES]
             self._forgotten.append(chunk.name)
         if not chunks and cursor.recent_keys_span[1] < oldest:
             cursor.recent_keys = b""
@@ -96,7 +96,7 @@ class KeyWindow:
     def _index(self, keys: Iterable[bytes]) -> None:
         buckets = self._buckets
         for key in keys:
-            buckets[key[0] << 4 | key[1] & 15] += key
+            buckets[key[0] << 6 | key[1] & 63] += key
 
     async def _read(self, name: str) -> None:
         blob = await self._store.get(name)

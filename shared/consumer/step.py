@@ -54,9 +54,9 @@ class Step:
             self._finish(stop_at)
 
     async def _run_keys(self, units: list[Unit]) -> None:
-        by_key: dict[str, deque[Unit]] = {}
+        by_key: dict[str, list[Unit]] = {}
         for unit in units:
-            by_key.setdefault(unit.waiting.order_key, deque()).append(unit)
+            by_key.setdefault(unit.waiting.order_key, []).append(unit)
         # The least tried go first, so that a probe is not spent on the same event again.
         queues = deque(sorted(by_key.values(), key=lambda queue: queue[0].waiting.attempts))
 
@@ -66,7 +66,7 @@ class Step:
                     return
                 queue = queues.popleft()
                 if queue[0].waiting.order_key not in self._closed:
-                    await self._run_event(queue.popleft())
+                    await self._run_event(queue.pop(0))
                     if queue:
                         queues.appendleft(queue)
 
@@ -76,7 +76,7 @@ class Step:
                 group.create_task(work())
 
     async def _run_event(self, unit: Unit) -> None:
-        if await self._cannot_be_opened(unit):
+        if unit.flaw and await self._cannot_be_opened(unit):
             return
         waiting = unit.waiting
         for item in unit.items:

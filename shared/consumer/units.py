@@ -78,8 +78,8 @@ def scan(scope: Scope, events: Sequence[Event], readable: Sequence[Readable]) ->
                 raise ready
             found = decode(ready)
         except Exception as error:
+            found = _bare(error).keep if isinstance(error, BadEvent) else ()
             flaws[event.sequence_number] = error
-            found = error.keep if isinstance(error, BadEvent) else ()
         for value in found:
             values.append(value)
             sources.append(event)
@@ -108,7 +108,7 @@ def open_unit(scope: Scope, waiting: Waiting, readable: Readable) -> Unit:
                 raise readable
             values = scope.consumer.decode(readable)
         except BadEvent as error:
-            unit.flaw, values = error, error.keep
+            unit.flaw, values = _bare(error), error.keep
         if order_key and values and (named := _text(order_key(values[0]))):
             waiting.order_key = named
         for index in range(waiting.values_done, len(values)):
@@ -126,6 +126,13 @@ def open_unit(scope: Scope, waiting: Waiting, readable: Readable) -> Unit:
 
 def default_order_key(event: Event) -> str:
     return event.key or str((event.system_properties or {}).get(_DEVICE_ID, ""))
+
+
+def _bare(error: BadEvent) -> BadEvent:
+    """Its frames say nothing of the event, and in a flood they swamp the garbage collector."""
+    if error.__suppress_context__:
+        error.__context__ = None
+    return error.with_traceback(None)
 
 
 def _text(key: object) -> str | None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shared.consumer import lease
@@ -90,12 +90,7 @@ class Work:
                 if not chosen.values:
                     raise Unavailable(describe(raised.error or raised)) from None
                 failure = raised
-        wanted = {e.sequence_number for e in chosen.sources} | set(chosen.flaws) if chosen else None
-        self._units += [
-            open_unit(scope, self._waiting(event), ready)
-            for event, ready in zip(events, readable, strict=True)
-            if wanted is None or event.sequence_number in wanted
-        ]
+        self._units += self._open(events, readable, chosen)
         self._counts["filtered"] = len(stretch.events) - len(self._units) + len(waiting)
         if any(unit.items for unit in self._units):
             if not scope.handler.repeatable or scope.handler.idempotency_key:
@@ -103,6 +98,17 @@ class Work:
             if scope.handler.idempotency_key:
                 await self._keys.load(self._cursor, scope.world.clock())
         await step.run(self._units, failure)
+
+    def _open(
+        self, events: list[Event], readable: Sequence[Readable], chosen: Scan | None
+    ) -> list[Unit]:
+        """A unit for each event, less those that a scan has shown to be of no interest."""
+        pairs: Iterable[tuple[Event, Readable]] = zip(events, readable, strict=True)
+        if chosen:
+            wanted = {event.sequence_number for event in chosen.sources}.union(chosen.flaws)
+            pairs = [pair for pair in pairs if pair[0].sequence_number in wanted] if wanted else ()
+        scope, created_at, replay = self._scope, self._cursor.hub_created_at, self._stretch.replay
+        return [open_unit(scope, Waiting(e, created_at, "", replay), ready) for e, ready in pairs]
 
     def _takes_whole(self, caller: Caller) -> bool:
         """Whether one call can settle the stretch, with nothing kept for each event."""
