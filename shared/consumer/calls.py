@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from shared.consumer.delivery import Delivery, Output
 from shared.consumer.errors import BadEvent, StoredDataError, Unavailable, describe
@@ -12,8 +12,7 @@ from shared.consumer.policy import MAX_WAIT_SECONDS
 from shared.consumer.ports import ANY_VERSION, Outgoing
 from shared.consumer.scope import Budget, Scope
 
-Arguments = Callable[[int], tuple[Any, Output]]
-"""Gives the handler's arguments afresh for each attempt, which it is told the number of."""
+Out = TypeVar("Out", bound=Output)
 
 
 class Failure(Exception):
@@ -26,7 +25,7 @@ class Failure(Exception):
 
 
 class Caller:
-    """The calls of one step."""
+    """The calls of one step. What happens for each event is kept short: it sets the speed."""
 
     def __init__(self, scope: Scope, budget: Budget, holds_lease: Callable[[], bool]) -> None:
         self.scope = scope
@@ -36,8 +35,8 @@ class Caller:
         self._budget, self._holds_lease = budget, holds_lease
         self._loop = asyncio.get_running_loop()
         self._has_probe = False
-        self._running: dict[asyncio.Timeout, float] = {}
-        """Calls and their deadlines, earliest first. A timer for each would cost more than it."""
+        self._deadlines: dict[asyncio.Task[Any], float] = {}
+        """Of the calls in flight, earliest first. One timer serves them all."""
         self._timer: asyncio.TimerHandle | None = None
         self._is_async = inspect.iscoroutinefunction(scope.handler.function)
         self._timeout_seconds = (
@@ -51,84 +50,100 @@ class Caller:
         admitted = self.probing or not self.scope.breaker.is_open
         return admitted and not self.halted and self._holds_lease()
 
-    async def round(self, arguments: Arguments, *, retries: bool = True) -> Output:
+    async def round(self, given: Any, output: Out, retries: bool = True) -> Out:
         """Call until one attempt succeeds and return its output, or raise `Failure`."""
-        scope, breaker, retry = self.scope, self.scope.breaker, self.scope.policy.retry
+        breaker, clock = self.scope.breaker, self.scope.world.clock
         if self.probing and not self._has_probe:
             self._has_probe = await breaker.claim_probe()
             self.probing = breaker.is_open
             self.halted = self.probing and not self._has_probe
-        started_at, successes = scope.world.clock(), breaker.successes
-        now = self._loop.time()
-        deadline = now + retry.deadline_seconds
-        failure, attempt, called_at = None, 0, started_at
+        started_at = called_at = clock()
+        successes, attempts, error = breaker.successes, 0, None
         while self._may_call():
-            attempt += 1
-            values, output = arguments(attempt)
+            attempts += 1
             try:
-                await self._call(values, output, now + self._timeout_seconds)
-            except Exception as error:
-                failure = Failure(error, attempt, started_at)
+                await self._call(given, output)
+            except (BadEvent, StoredDataError) as raised:
+                raise Failure(raised, attempts, started_at) from None
+            except Exception as raised:
+                error = raised
             else:
                 breaker.note_success(called_at)
                 if self.probing:
                     await breaker.close()
                     self.probing = False
                 return output
-            if isinstance(failure.error, BadEvent | StoredDataError):
-                raise failure
-            asked_seconds = getattr(failure.error, "retry_after_seconds", None) or 0.0
-            wait_seconds = max(retry.wait_seconds(attempt, scope.world.random), asked_seconds)
-            latest = min(deadline, self._budget.end_by - self._timeout_seconds)
-            no_time = wait_seconds > MAX_WAIT_SECONDS or self._loop.time() + wait_seconds > latest
-            if self.probing or no_time or not retries or attempt >= retry.attempts:
-                self.halted |= self.probing
-                if asked_seconds and (no_time or self.probing):
-                    await breaker.open(describe(failure.error or failure), asked_seconds)
+            if not await self._await_retry(error, attempts, started_at, retries):
                 break
-            self.counts["retries"] += 1
-            await asyncio.sleep(wait_seconds)
-            called_at, now = scope.world.clock(), self._loop.time()
-        failure = failure or Failure(None, 0, started_at)
+            output, called_at = output._for_retry(), clock()
+        failure = Failure(error, attempts, started_at)
         failure.alone = breaker.successes == successes
         raise failure
 
-    async def _call(self, values: Any, output: Output, own_limit: float) -> None:
-        function, timeout, returned = self.scope.handler.function, asyncio.Timeout(None), False
-        self._running[timeout] = limit = min(own_limit, self._budget.end_by)
+    async def _await_retry(
+        self, error: Exception, attempts: int, started_at: float, retries: bool
+    ) -> bool:
+        """Wait until the next attempt is due, or say that the round is over."""
+        world, retry = self.scope.world, self.scope.policy.retry
+        asked_seconds = getattr(error, "retry_after_seconds", None) or 0.0
+        wait_seconds = max(retry.wait_seconds(attempts, world.random), asked_seconds)
+        no_time = wait_seconds > min(
+            MAX_WAIT_SECONDS,
+            started_at + retry.deadline_seconds - world.clock(),
+            self._budget.end_by - self._timeout_seconds - self._loop.time(),
+        )
+        if self.probing or no_time or not retries or attempts >= retry.attempts:
+            self.halted |= self.probing
+            if asked_seconds and (no_time or self.probing):
+                await self.scope.breaker.open(describe(error), asked_seconds)
+            return False
+        self.counts["retries"] += 1
+        await asyncio.sleep(wait_seconds)
+        return True
+
+    async def _call(self, given: Any, output: Output) -> None:
+        handler, task, returned = self.scope.handler, asyncio.current_task(self._loop), False
+        assert task is not None
+        own_limit, end_by = self._loop.time() + self._timeout_seconds, self._budget.end_by
+        self._deadlines[task] = deadline = own_limit if own_limit < end_by else end_by
         if self._timer is None:
-            self._timer = self._loop.call_at(limit, self._expire, limit)
+            self._timer = self._loop.call_at(deadline, self._cut_off, deadline)
+        if handler.takes_batches:
+            given = list(given)  # The handler may change its list, and be called again.
         try:
-            async with timeout:
-                if self._is_async:
-                    await function(values, output)
-                else:
-                    threads = self.scope.world.threads
-                    result = await self._loop.run_in_executor(threads, function, values, output)
-                    if inspect.isawaitable(result):
-                        await result
-                returned = True
-                if output._blobs or output._events:
-                    await self._write(output)
-        except TimeoutError as error:
-            if not timeout.expired():
+            if self._is_async:
+                await handler.function(given, output)
+            else:
+                threads = self.scope.world.threads
+                result = await self._loop.run_in_executor(threads, handler.function, given, output)
+                if inspect.isawaitable(result):
+                    await result
+            returned = True
+            if output._blobs or output._events:
+                await self._write(output)
+        except asyncio.CancelledError as error:
+            timed_out = task not in self._deadlines
+            if task.cancelling() > timed_out:
                 raise
+            if not timed_out:
+                raise RuntimeError("the handler waited for something that was cancelled") from error
             if returned:
-                raise Unavailable("the handler's output could not be written in time") from error
-            if own_limit > self._budget.end_by:
+                raise Unavailable("the handler's output could not be written in time") from None
+            if own_limit > end_by:
                 raise Unavailable("the function's time ran out during the call") from None
             raise TimeoutError(f"no result within {self._timeout_seconds:g} s") from None
         finally:
-            del self._running[timeout]
+            if self._deadlines.pop(task, None) is None:
+                task.uncancel()
 
-    def _expire(self, due: float) -> None:
+    def _cut_off(self, due: float) -> None:
         self._timer = None
-        for timeout, limit in self._running.items():
-            if limit > due:
-                self._timer = self._loop.call_at(limit, self._expire, limit)
+        for task, deadline in list(self._deadlines.items()):
+            if deadline > due:
+                self._timer = self._loop.call_at(deadline, self._cut_off, deadline)
                 return
-            if timeout.when() is None:
-                timeout.reschedule(due)
+            del self._deadlines[task]
+            task.cancel()
 
     async def _write(self, output: Output) -> None:
         world = self.scope.world

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -17,9 +17,8 @@ class Output:
 
     __slots__ = ("_blobs", "_events")
 
-    def __init__(self) -> None:
-        self._events: list[tuple[str, Outgoing]] = []
-        self._blobs: list[tuple[str, bytes]] = []
+    _events: list[tuple[str, Outgoing]]
+    _blobs: list[tuple[str, bytes]]
 
     def emit(
         self,
@@ -37,6 +36,10 @@ class Output:
         """Write a blob in the app's container, replacing any of that name."""
         self._blobs.append((name, data))
 
+    def _for_retry(self) -> Self:
+        """Another like it, so that a call that was cut off and runs on cannot add to the next."""
+        raise NotImplementedError
+
 
 class Delivery(Output):
     """One attempt at one event."""
@@ -46,7 +49,7 @@ class Delivery(Output):
     def __init__(
         self, event: Event, partition: str, attempt: int, idempotency_key: str | None
     ) -> None:
-        super().__init__()
+        self._events, self._blobs = [], []
         self._event = event
         self.partition = partition
         self.attempt = attempt
@@ -92,6 +95,9 @@ class Delivery(Output):
             and value.isprintable()
         }
 
+    def _for_retry(self) -> Self:
+        return type(self)(self._event, self.partition, self.attempt + 1, self.idempotency_key)
+
 
 class Batch(Output):
     """One attempt at several events of one partition. `events[i]` is where value `i` came from.
@@ -105,7 +111,7 @@ class Batch(Output):
     def __init__(
         self, events: Sequence[Event], partition: str, hub_created_at: float, covers: range | None
     ) -> None:
-        super().__init__()
+        self._events, self._blobs = [], []
         self.events = events
         self.partition = partition
         self.hub_created_at = hub_created_at
@@ -115,3 +121,6 @@ class Batch(Output):
     def reject(self, index: int, reason: str) -> None:
         """Declare value `index` bad. The others count as handled when the handler returns."""
         self._rejected[range(len(self.events))[index]] = BadEvent(reason)
+
+    def _for_retry(self) -> Self:
+        return type(self)(self.events, self.partition, self.hub_created_at, self.covers)

@@ -1,7 +1,6 @@
 """The idempotency keys that a lane has handled: 16 bytes each, stored and forgotten by chunks."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Iterable
 from hashlib import blake2b
 
@@ -17,6 +16,7 @@ _MAGIC = b"HWKEYS"
 _CHUNK_KEYS = 4_096
 _CHUNKS_PER_WINDOW = 16
 _PARALLEL_READS = 16
+_BUCKETS = 1 << 15
 
 
 def digest(key: str) -> bytes:
@@ -24,17 +24,17 @@ def digest(key: str) -> bytes:
 
 
 class KeyWindow:
-    """Digests sit in 16,384 byte strings, oldest first: a third of the memory of a set."""
+    """Digests sit in short byte strings, oldest first: a third of the memory of a set."""
 
     def __init__(self, store: BlobStore, policy: Policy) -> None:
         self._store, self._policy = store, policy
-        self._buckets: dict[int, bytearray] = defaultdict(bytearray)
+        self._buckets: list[bytes] = []
         self._chunks: dict[str, bytes] = {}
         self._cursor: Cursor | None = None
         self._forgotten: list[str] = []
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._buckets.get(key[0] << 6 | key[1] & 63, b"")
+        return key in self._buckets[key[0] << 7 | key[1] >> 1]
 
     async def load(self, cursor: Cursor, now: float) -> None:
         """Hold the keys of `cursor`, less those that have left the window."""
@@ -45,7 +45,7 @@ class KeyWindow:
             for start in range(0, len(missing), _PARALLEL_READS):
                 await asyncio.gather(*map(self._read, missing[start : start + _PARALLEL_READS]))
             self._chunks = {name: self._chunks[name] for name in names}
-            self._buckets.clear()
+            self._buckets = [b""] * _BUCKETS
             for keys in (*self._chunks.values(), cursor.recent_keys):
                 self._index(_split(keys))
             self._cursor = cursor
@@ -87,16 +87,16 @@ class KeyWindow:
             total -= chunk.count
             keys, buckets = self._chunks.pop(chunk.name), self._buckets
             for high, low in zip(keys[::DIGEST_BYTES], keys[1::DIGEST_BYTES], strict=True):
-                del buckets[high << 6 | low & 63][:DIGEST_BYTES]
+                index = high << 7 | low >> 1
+                buckets[index] = buckets[index][DIGEST_BYTES:]
             self._forgotten.append(chunk.name)
-        if not chunks and cursor.recent_keys_span[1] < oldest:
-            cursor.recent_keys = b""
-            self._buckets.clear()
+        if not chunks and cursor.recent_keys and cursor.recent_keys_span[1] < oldest:
+            cursor.recent_keys, self._buckets = b"", [b""] * _BUCKETS
 
     def _index(self, keys: Iterable[bytes]) -> None:
         buckets = self._buckets
         for key in keys:
-            buckets[key[0] << 6 | key[1] & 63] += key
+            buckets[key[0] << 7 | key[1] >> 1] += key
 
     async def _read(self, name: str) -> None:
         blob = await self._store.get(name)

@@ -4,11 +4,10 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 from shared.consumer.breaker import STRIKES_TO_CONDEMN
 from shared.consumer.calls import Caller, Failure
-from shared.consumer.cursor import LaneId
+from shared.consumer.cursor import LaneId, Waiting
 from shared.consumer.delivery import Batch, Delivery
 from shared.consumer.errors import BadEvent, StoredDataError, Unavailable, describe
 from shared.consumer.keys import KeyWindow
@@ -61,9 +60,7 @@ class Step:
         queues = deque(sorted(by_key.values(), key=lambda queue: queue[0].waiting.attempts))
 
         async def work(*, only_probe: bool = False) -> None:
-            while queues and self._caller.may_start():
-                if only_probe and not self._caller.probing:
-                    return
+            while queues and (not only_probe or self._caller.probing) and self._caller.may_start():
                 queue = queues.popleft()
                 if queue[0].waiting.order_key not in self._closed:
                     await self._run_event(queue.pop(0))
@@ -78,40 +75,30 @@ class Step:
     async def _run_event(self, unit: Unit) -> None:
         if unit.flaw and await self._cannot_be_opened(unit):
             return
-        waiting = unit.waiting
+        waiting, in_flight = unit.waiting, self._keys_in_flight
         for item in unit.items:
-            while item.digest in self._keys_in_flight:
-                done = self._keys_in_flight[item.digest] or asyncio.Event()
-                self._keys_in_flight[item.digest] = done
+            while item.digest in in_flight:
+                in_flight[item.digest] = done = in_flight[item.digest] or asyncio.Event()
                 await done.wait()
             if self._needs_call(unit, item):
+                attempt, failure = waiting.attempts + 1, None
+                delivery = Delivery(waiting.event, self._lane.partition, attempt, item.key)
+                if item.digest:
+                    in_flight[item.digest] = None
                 try:
-                    await self._call_with(unit, item)
-                except Failure as failure:
-                    if not await self._judge(unit, failure):
-                        return
-                else:
+                    await self._caller.round(item.value, delivery, self._deserves_retries(waiting))
                     self._note_handled(unit, item)
+                except Failure as raised:
+                    failure = raised
+                finally:
+                    if item.digest and (awaited := in_flight.pop(item.digest)):
+                        awaited.set()
+                if failure and not await self._judge(unit, failure):
+                    return
             if waiting.rejection and self._scope.policy.on_bad_event == "stop":
                 break
             waiting.values_done = item.index + 1
         self._finish(unit)
-
-    async def _call_with(self, unit: Unit, item: Item) -> None:
-        waiting, partition = unit.waiting, self._lane.partition
-
-        def arguments(attempt: int) -> tuple[Any, Delivery]:
-            return item.value, Delivery(
-                waiting.event, partition, waiting.attempts + attempt, item.key
-            )
-
-        if item.digest:
-            self._keys_in_flight[item.digest] = None
-        try:
-            await self._caller.round(arguments, retries=self._deserves_retries(unit))
-        finally:
-            if item.digest and (done := self._keys_in_flight.pop(item.digest)):
-                done.set()
 
     async def _run_batches(self, units: list[Unit], failure: Failure | None) -> None:
         if self._caller.probing and any(unit.waiting.suspect for unit in units):
@@ -141,7 +128,7 @@ class Step:
             return
         single = len(units) == 1
         if failure is None:
-            retries = self._deserves_retries(units[0]) if single else whole
+            retries = self._deserves_retries(units[0].waiting) if single else whole
             try:
                 await self._call_with_batch(units, retries)
             except Failure as raised:
@@ -172,18 +159,9 @@ class Step:
                     chosen.append((unit, item))
                     keys.add(item.digest)
         if chosen:
-            events, created_at = (
-                [u.waiting.event for u, _ in chosen],
-                units[0].waiting.hub_created_at,
-            )
-            batch = await self._caller.round(
-                lambda _: (
-                    [item.value for _, item in chosen],
-                    Batch(events, self._lane.partition, created_at, None),
-                ),
-                retries=retries,
-            )
-            assert isinstance(batch, Batch)
+            events = [unit.waiting.event for unit, _ in chosen]
+            batch = Batch(events, self._lane.partition, units[0].waiting.hub_created_at, None)
+            batch = await self._caller.round([item.value for _, item in chosen], batch, retries)
             for index, (unit, item) in enumerate(chosen):
                 if index in batch._rejected:
                     self._reject(unit, batch._rejected[index])
@@ -209,9 +187,9 @@ class Step:
                 return False
         return True
 
-    def _deserves_retries(self, unit: Unit) -> bool:
+    def _deserves_retries(self, waiting: Waiting) -> bool:
         """With no witness a suspect's round proves nothing, so one call is enough."""
-        waiting, scope = unit.waiting, self._scope
+        scope = self._scope
         return not waiting.suspect or scope.breaker.has_witness(waiting, scope.world.clock())
 
     async def _cannot_be_opened(self, unit: Unit) -> bool:

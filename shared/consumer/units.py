@@ -101,7 +101,8 @@ def choose(scope: Scope, found: Scan) -> Scan | None:
 def open_unit(scope: Scope, waiting: Waiting, readable: Readable) -> Unit:
     """Decode one event. An error in a user's own function stays with that event."""
     unit, handler, order_key = Unit(waiting, []), scope.handler, scope.consumer.order_key
-    waiting.order_key = waiting.order_key or default_order_key(waiting.event)
+    event = waiting.event
+    waiting.order_key = waiting.order_key or event.key or default_order_key(event)
     try:
         try:
             if isinstance(readable, BadEvent):
@@ -115,9 +116,7 @@ def open_unit(scope: Scope, waiting: Waiting, readable: Readable) -> Unit:
             value = values[index]
             if handler.when is None or handler.when(value):
                 key = _text(handler.idempotency_key(value)) if handler.idempotency_key else None
-                at = (
-                    handler.happened_at(value) if handler.happened_at else waiting.event.enqueued_at
-                )
+                at = handler.happened_at(value) if handler.happened_at else event.enqueued_at
                 unit.items.append(Item(index, value, key, digest(key) if key else None, at))
     except Exception as error:
         unit.flaw, unit.items = error, []

@@ -3,7 +3,6 @@
 import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from shared.consumer import lease
 from shared.consumer.calls import Caller, Failure
@@ -131,14 +130,9 @@ class Work:
         cursor, stretch = self._cursor, self._stretch
         covers, partition = range(cursor.next_sequence, stretch.end), self._ledger.lane.partition
         rejected: dict[int, BadEvent] = {}
-
-        def arguments(_: int) -> tuple[list[Any], Batch]:
-            batch = Batch(chosen.sources, partition, cursor.hub_created_at, covers)
-            return list(chosen.values), batch
-
         if chosen.values or self._scope.consumer.compacted:
-            batch = await caller.round(arguments)
-            assert isinstance(batch, Batch)
+            batch = Batch(chosen.sources, partition, cursor.hub_created_at, covers)
+            batch = await caller.round(chosen.values, batch)
             rejected = {chosen.sources[i].sequence_number: e for i, e in batch._rejected.items()}
         for event in stretch.events if rejected or chosen.flaws else ():
             cause = rejected.get(event.sequence_number)
