@@ -27,6 +27,12 @@ var alerts = [
     query: 'customMetrics | where name == "homewatch.stopped" and value > 0'
   }
   {
+    name: 'hub-unreachable'
+    severity: 1
+    description: 'A hub does not answer, so its lag is unknown. Run: homewatch check'
+    query: 'customMetrics | where name == "homewatch.hub_unreachable" and value > 0'
+  }
+  {
     name: 'dead-letters'
     severity: 2
     description: 'Events were dead-lettered. Run: homewatch dlq list'

@@ -14,7 +14,7 @@ from msgspec import Struct
 from shared.cloud.host_settings import EVENT_HUBS, HostSettings
 from shared.consumer.policy import Exponential, Policy
 from shared.embedded.app import LoadedApp
-from shared.embedded.functions import EVENT_HUB, AppFunction
+from shared.embedded.functions import EVENT_HUB, TIMER, AppFunction
 from shared.embedded.triggers import consumer_of
 from shared.settings import prefix_of
 
@@ -46,6 +46,7 @@ def check_app(loaded: LoadedApp) -> Iterator[Finding]:
     triggers = [function for function in enabled if function.kind == EVENT_HUB]
     yield from _bundle(host)
     yield from _event_hubs_options(host)
+    yield from _misspelt_keys(host)
     for function in triggers:
         yield from _binding(function)
         if consumer_of(homewatch, function) is None:
@@ -55,6 +56,8 @@ def check_app(loaded: LoadedApp) -> Iterator[Finding]:
     for name in homewatch.runtime.consumers:
         yield from _consumer_retry(name, homewatch.runtime.policy(name), host)
     yield from _shared_groups(loaded, triggers)
+    if homewatch.runtime.consumers:
+        yield from _upkeep(enabled)
 
 
 def _bundle(host: HostSettings) -> Iterator[Finding]:
@@ -84,14 +87,30 @@ def _event_hubs_options(host: HostSettings) -> Iterator[Finding]:
             f"{EVENT_HUBS}.enableCheckpointing",
             "false sends each trigger back to the start position at every restart: remove it",
         )
+
+
+def _misspelt_keys(host: HostSettings) -> Iterator[Finding]:
     known = {key.lower(): key for key in _EVENT_HUBS_KEYS}
-    for key in host.event_hubs_keys:
-        if key.lower() not in known:
+    hints = {}
+    for section, _, key in (path.partition(".") for path in host.extension_keys):
+        if section.lower() != "eventhubs":
+            if difflib.get_close_matches(section.lower(), ["eventhubs"], cutoff=0.8):
+                hints[section] = "did you mean eventHubs?"
+        elif key.lower() not in known:
             close = difflib.get_close_matches(key.lower(), known, n=1)
-            hint = f"did you mean {known[close[0]]}?" if close else "remove it"
-            yield Finding(
-                f"{EVENT_HUBS}.{key}", f"is not a setting, and the host ignores it: {hint}"
-            )
+            hints[f"eventHubs.{key}"] = f"did you mean {known[close[0]]}?" if close else "remove it"
+    for path, hint in hints.items():
+        yield Finding(f"extensions.{path}", f"is not a setting, and the host ignores it: {hint}")
+
+
+def _upkeep(enabled: list[AppFunction]) -> Iterator[Finding]:
+    if not any(function.kind == TIMER and function.name == "upkeep" for function in enabled):
+        yield Finding(
+            "upkeep",
+            "no timer of this name is enabled, so skipped events wait for their partition's next "
+            "batch: add one that awaits homewatch.upkeep()",
+            "warning",
+        )
 
 
 def _binding(function: AppFunction) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """`homewatch homes`: registering homes, and the links for their residents."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,7 +35,11 @@ from shared.homes.home_record import HomeRecord, field_named, parse_record, pars
 HomeArgument = Annotated[str, typer.Argument(metavar="ID", help="The home's id.")]
 Rows = list[tuple[str, dict[str, Any]]]
 
-_TIME_FIELDS = ("mode_since", "registered_at")
+_TIME_FIELDS = {
+    "mode_since": "the earlier mode decides alarms",
+    "registered_at": "the resident sees no readings",
+}
+_AHEAD_SECONDS = 300
 
 group = typer.Typer(help="Register, list and delete homes, and make links.", no_args_is_help=True)
 
@@ -57,11 +62,12 @@ def put(
         zone = ZoneInfo(parse_timezone(timezone)) if timezone else None
     except BadEvent as error:
         fail(f"--{error}", code=2)
-    rows = _known_fields(file, encoding)
+    given = list(read_records(file, encoding=encoding))
     try:
-        records = _checked(rows, Times(zone, dates, repeated_hour))
+        records = _checked(_known_fields(given), Times(zone, dates, repeated_hour))
     except InputError as error:
-        fail(f"{file}: {error}. No home was changed")
+        fail(f"{'stdin' if str(file) == '-' else file}: {error}. No home was changed")
+    _warn_of_the_future(records)
     loaded = open_app()
     written = run(loaded.homewatch.homes.directory.put(records), closing=loaded)
     if json:
@@ -128,20 +134,20 @@ def link(home_id: HomeArgument, json: JsonOption = False) -> None:
         out.print(url)
 
 
-def _known_fields(file: Path, encoding: str | None) -> Rows:
+def _known_fields(records: Rows) -> Rows:
     """The file's records under their fields' own names. Any other name is reported, once."""
     rows: Rows = []
     ignored: dict[str, None] = {}
-    for place, given in read_records(file, encoding=encoding):
+    for place, given in records:
         fields: dict[str, Any] = {}
         for name, value in given.items():
             if (field := field_named(name.removesuffix("_utc"))) is None:
                 ignored[name[:40]] = None
             elif fields.setdefault(field, value) != value:
-                fail(f"{file}: {place}: {field} is given twice, with different values")
+                raise InputError(f"{place}: {field} is given twice, with different values")
         rows.append((place, fields))
     if not rows:
-        fail(f"{file}: it holds no homes")
+        raise InputError("it holds no homes")
     if ignored:
         err.print(printable(f"Ignored, as no field of a home: {', '.join(list(ignored)[:20])}"))
     return rows
@@ -164,6 +170,17 @@ def _checked(rows: Rows, times: Times) -> list[HomeRecord]:
         more = f" (and {counted(len(faults) - 1, 'more bad record')})" if faults[1:] else ""
         raise InputError(faults[0] + more)
     return records
+
+
+def _warn_of_the_future(records: list[HomeRecord]) -> None:
+    """A local time taken for UTC leaves a home unarmed for hours, though it is listed as away."""
+    soon = time.time() + _AHEAD_SECONDS
+    for name, effect in _TIME_FIELDS.items():
+        if ahead := [r.home_id for r in records if (getattr(r, name) or 0) > soon]:
+            err.print(
+                f"Warning: {name} is in the future for {counted(len(ahead), 'home')}, such as "
+                f"{printable(ahead[0])}. Until then {effect}. Is --timezone missing?"
+            )
 
 
 def _respelt(fields: dict[str, Any], times: Times) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """`homewatch schema`: whether a new version of an Avro schema is safe to use."""
 
 from enum import StrEnum
+from json import JSONDecodeError, loads
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-import msgspec
 import typer
 
 from shared.cli.common import JsonOption, counted, fail, out, print_json, printable
@@ -62,7 +62,7 @@ def _read(path: Path) -> "Schema":
             data = file.read(MAX_SCHEMA_BYTES + 1)
         if len(data) > MAX_SCHEMA_BYTES:
             raise ValueError("it is larger than 1 MB, the most that the registry takes")
-        definition = msgspec.json.decode(data.decode("utf-8-sig"))
+        definition = loads(data.decode("utf-8-sig"), object_hook=_has_fields)
         if isinstance(definition, dict) and definition.get("type", "object") == "object":
             raise ValueError("it is not an Avro schema, and JSON Schema has no rules to check")
         return Schema(definition)
@@ -70,5 +70,14 @@ def _read(path: Path) -> "Schema":
         fail(f"{path}: {error.strerror}", code=2)
     except UnicodeDecodeError:
         fail(f"{path}: it is not UTF-8 text", code=2)
+    except JSONDecodeError as error:
+        fail(f"{path}: it is not JSON ({error})", code=2)
     except (ValueError, RecursionError) as error:
         fail(f"{path}: {error}", code=2)
+
+
+def _has_fields(node: dict[str, Any]) -> dict[str, Any]:
+    """fastavro takes a record whose `fields` is misspelt for an empty one, which reads anything."""
+    if node.get("type") == "record" and "fields" not in node:
+        raise ValueError(f"the record {node.get('name')} has no list of fields")
+    return node

@@ -40,8 +40,8 @@ class HostSettings(Struct, frozen=True, kw_only=True):
     bundle_version: str | None = None
     enabled_functions: tuple[str, ...] | None = None
     """The `functions` list, if there is one: only those run."""
-    event_hubs_keys: tuple[str, ...] = ()
-    """Every key given under `extensions.eventHubs`, as spelt, with dots between levels."""
+    extension_keys: tuple[str, ...] = ()
+    """Every key given under `extensions`, as spelt, with dots between levels."""
 
 
 def read_host_settings(folder: Path, environ: Mapping[str, str]) -> HostSettings:
@@ -69,7 +69,7 @@ def read_host_settings(folder: Path, environ: Mapping[str, str]) -> HostSettings
         route_prefix="api" if prefix is None else prefix.strip("/"),
         bundle_version=given.text("extensionBundle.version"),
         enabled_functions=tuple(given.under("functions").values()) or None,
-        event_hubs_keys=tuple(given.under(EVENT_HUBS)),
+        extension_keys=tuple(given.under("extensions")),
     )
 
 

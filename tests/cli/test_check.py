@@ -5,26 +5,20 @@ import pytest
 from shared.cloud.blob import AzureStore
 from shared.cloud.connections import storage_connection
 from tests.support.apps import write_app
-from tests.support.cli import Cli, cli  # noqa: F401
-from tests.support.servers import servers  # noqa: F401
+from tests.support.cli import Cli
 
 HOST = "AzureFunctionsJobHost__"
 HUBS = f"{HOST}extensions__eventHubs__"
 
 
-@pytest.fixture
-def homewatch(cli):  # noqa: F811
-    return cli
-
-
-def errors(homewatch, **environ):
-    found = homewatch("check", "--json", code=1, env=environ).json
+def errors(cli, **environ):
+    found = cli("check", "--json", code=1, env=environ).json
     return {finding["setting"]: finding for finding in found if finding["level"] == "error"}
 
 
-def test_the_app_as_shipped_passes_and_nothing_is_written(homewatch):
-    assert homewatch("check").stdout == ""
-    assert not homewatch.data.exists()
+def test_the_app_as_shipped_passes_and_nothing_is_written(cli):
+    assert cli("check").stdout == ""
+    assert not cli.data.exists()
 
 
 @pytest.mark.parametrize(
@@ -36,13 +30,14 @@ def test_the_app_as_shipped_passes_and_nothing_is_written(homewatch):
         (f"{HUBS}initialOffsetOptions__type", "fromEnd", "initialOffsetOptions.type", "fromStart"),
         (f"{HUBS}enableCheckpointing", "false", "enableCheckpointing", "restart"),
         (f"{HUBS}maxBatchSize", "5", "maxBatchSize", "did you mean maxEventBatchSize?"),
+        (f"{HOST}extensions__eventHub__prefetchCount", "5", ".eventHub", "mean eventHubs?"),
         ("HOMEWATCH_ROUTER_GROUP", "Aggregates", "HOMEWATCH_ROUTER_GROUP", "share"),
         ("HOMEWATCH_ROUTER_CATCHUP_GROUP", "aggregates", "ROUTER_CATCHUP_GROUP", "cannot catch up"),
         ("HOMEWATCH_NOTIFIER_HANDLER_TIMEOUT_SECONDS", "290", "DEADLINE_SECONDS", "320 s"),
     ],
 )
-def test_a_risky_setting_is_named(homewatch, name, value, setting, words):
-    (finding,) = errors(homewatch, **{name: value}).values()
+def test_a_risky_setting_is_named(cli, name, value, setting, words):
+    (finding,) = errors(cli, **{name: value}).values()
     assert finding["setting"].endswith(setting)
     assert words in finding["message"]
 
@@ -64,26 +59,35 @@ def retry(count, delay_seconds):
         (retry(301, 1), "List[func.EventHubEvent]", "mine: max_retry_count"),
     ],
 )
-def test_a_risky_trigger_is_named(homewatch, decorators, annotation, setting):
-    write_app(homewatch.folder, f"{decorators}\ndef mine(events: {annotation}): ...")
-    assert list(errors(homewatch)) == [setting]
+def test_a_risky_trigger_is_named(cli, decorators, annotation, setting):
+    write_app(cli.folder, f"{decorators}\ndef mine(events: {annotation}): ...")
+    assert list(errors(cli)) == [setting]
 
 
-def test_a_trigger_with_no_cursor_is_an_error_only_with_thinned_checkpoints(homewatch):
-    write_app(homewatch.folder, f"{retry(300, 1)}\ndef mine(events): ...")
-    assert homewatch("check").stdout.startswith("warning: mine: trigger\n  has no cursor")
-    assert list(errors(homewatch, **{f"{HUBS}batchCheckpointFrequency": "2"})) == [
+def test_a_trigger_with_no_cursor_is_an_error_only_with_thinned_checkpoints(cli):
+    write_app(cli.folder, f"{retry(300, 1)}\ndef mine(events): ...")
+    assert cli("check").stdout.startswith("warning: mine: trigger\n  has no cursor")
+    assert list(errors(cli, **{f"{HUBS}batchCheckpointFrequency": "2"})) == [
         "extensions.eventHubs.batchCheckpointFrequency"
     ]
 
 
-def test_a_host_json_alone_is_not_passed_for_the_installed_app(homewatch):
-    homewatch.write("host.json", "{}")
-    assert "no function_app.py" in homewatch("check", code=1).stderr
+def test_consumers_with_no_upkeep_are_a_warning(cli):
+    (finding,) = cli("check", "--json", env={"AzureWebJobs.upkeep.Disabled": "true"}).json
+    assert (finding["setting"], finding["level"]) == ("upkeep", "warning")
+
+
+def test_another_extension_s_settings_are_left_alone(cli):
+    assert cli("check", env={f"{HOST}extensions__eventGrid__mode": "a"}).stdout == ""
+
+
+def test_a_host_json_alone_is_not_passed_for_the_installed_app(cli):
+    cli.write("host.json", "{}")
+    assert "no function_app.py" in cli("check", code=1).stderr
 
 
 @pytest.mark.servers
-def test_with_a_connection_what_is_missing_gets_its_command(tmp_path, servers):  # noqa: F811
+def test_with_a_connection_what_is_missing_gets_its_command(tmp_path, servers):
     servers.broker.create_hub("alarms", 4, groups=["notifier"])
     found = errors(Cli(tmp_path, servers.environ), HOMEWATCH_HOMES_HUB="absent")
     commands = {setting: finding["command"] for setting, finding in found.items()}
@@ -99,19 +103,19 @@ def test_with_a_connection_what_is_missing_gets_its_command(tmp_path, servers): 
 
 
 @pytest.mark.servers
-def test_a_hub_with_a_past_is_a_warning_until_there_is_a_cursor(tmp_path, servers):  # noqa: F811
-    homewatch = Cli(tmp_path, servers.environ)
+def test_a_hub_with_a_past_is_a_warning_until_there_is_a_cursor(tmp_path, servers):
+    cli = Cli(tmp_path, servers.environ)
     connection = storage_connection(servers.environ, "AzureWebJobsStorage")
     asyncio.run(AzureStore(connection, "homewatch").create())
-    homewatch("send", homewatch.write("in.jsonl", "{}"), "--hub", "alarms")
-    (finding,) = homewatch("check", "--json").json
+    cli("send", cli.write("in.jsonl", "{}"), "--hub", "alarms")
+    (finding,) = cli("check", "--json").json
     assert "alarms holds 1 event and notifier has no cursor" in finding["message"]
-    homewatch("rewind", "notifier", "--to", "now")
-    assert homewatch("check", "--json").json == []
+    cli("rewind", "notifier", "--to", "now")
+    assert cli("check", "--json").json == []
 
 
 @pytest.mark.servers
-def test_a_refused_key_names_its_setting_and_not_the_key(tmp_path, servers):  # noqa: F811
+def test_a_refused_key_names_its_setting_and_not_the_key(tmp_path, servers):
     wrong = servers.storage.replace("AccountKey=", "AccountKey=c2VjcmV0")
     (finding,) = errors(Cli(tmp_path, servers.environ), AzureWebJobsStorage=wrong).values()
     assert finding["setting"] == "AzureWebJobsStorage"

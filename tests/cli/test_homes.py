@@ -66,3 +66,9 @@ def test_only_a_home_that_exists_has_a_link(cli):
     assert cli("homes", "delete", "007").stdout == "Deleted 007.\n"
     assert cli("homes", "delete", "007").stdout == "There was no home 007.\n"
     assert "there is no home '007'" in cli("homes", "link", "007", code=1).stderr
+
+
+def test_a_mode_that_has_yet_to_begin_is_pointed_out(cli):
+    assert "Warning" not in cli("homes", "put", cli.write("a.jsonl", [HOME])).stderr
+    path = cli.write("a.jsonl", [HOME | {"mode_since": "2999-01-01T00:00:00Z"}])
+    assert "mode_since is in the future for 1 home, such as 007" in cli("homes", "put", path).stderr

@@ -67,7 +67,8 @@ def test_a_wider_type_breaks_forward_only(check):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("{", "truncated"),
+        ("{", "not JSON"),
+        ('{"type": "record", "name": "Reading", "feilds": []}', "no list of fields"),
         (b"\xff\xfe{\x00", "not UTF-8"),
         ('{"type": "object", "properties": {}}', "JSON Schema"),
         (record(field("a", "strnig")), "strnig"),

@@ -59,7 +59,8 @@ def test_the_environment_overrides_the_file(tmp_path):
 def test_a_file_with_a_bom_comments_and_trailing_commas_reads_like_a_clean_one(tmp_path):
     text = '{ // note\r\n "extensions": {"http": {"routePrefix": "a//b,}",},}, /* x */ }'
     (tmp_path / "host.json").write_text(text, encoding="utf-8-sig")
-    assert read_host_settings(tmp_path, {}) == HostSettings(route_prefix="a//b,}")
+    expected = HostSettings(route_prefix="a//b,}", extension_keys=("http.routePrefix",))
+    assert read_host_settings(tmp_path, {}) == expected
 
 
 @pytest.mark.parametrize(

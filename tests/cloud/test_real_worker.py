@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 import time
 
 import pytest
@@ -11,8 +12,10 @@ from shared.embedded.app import installed_folder, load_app
 from shared.embedded.functions import EVENT_HUB, HTTP
 from shared.embedded.wire import Source, batch_payload, timer_payload
 from tests.support.cli import Cli
-from tests.support.servers import servers  # noqa: F401
-from tests.support.worker import copy_deployable_files, start_worker
+from tests.support.ingestion import Ingestion
+from tests.support.waiting import until
+from tests.support.webhook import LoopbackWebhook
+from tests.support.worker import copy_deployable_files, start_worker, worker_python
 
 pytestmark = pytest.mark.tools
 
@@ -38,6 +41,16 @@ def deliver(worker, loaded, name):
             source = Source(partition, function.trigger["eventHubName"], function.group)
             makers.update(worker.call(name, batch_payload(events, source))["events_from"])
     return makers
+
+
+def test_every_deployed_module_imports_with_only_the_requirements(deployed):
+    """Many are imported on first use, which could be months after a deployment."""
+    files = [path.relative_to(deployed).with_suffix("") for path in deployed.glob("shared/**/*.py")]
+    names = [".".join(path.parts).removesuffix(".__init__") for path in files]
+    assert "shared.cloud.avro" in names
+    command = [worker_python(), "-E", "-c", f"import {', '.join(names)}"]
+    imported = subprocess.run(command, cwd=deployed, capture_output=True, text=True)
+    assert imported.returncode == 0, imported.stderr
 
 
 def test_every_function_indexes_with_its_retry_options(deployed, tmp_path):
@@ -67,7 +80,7 @@ def test_with_no_connection_start_up_stops_and_names_the_setting(deployed):
 
 
 @pytest.mark.servers
-def test_a_reading_passes_through_every_function(deployed, tmp_path, servers):  # noqa: F811
+def test_a_reading_passes_through_every_function(deployed, tmp_path, servers):
     environ = servers.environ | {"HOMEWATCH_LINK_SECRET": "s" * 32}
     cli, loaded = Cli(tmp_path, environ), load_app(installed_folder(), environ=environ)
     cli("homes", "put", cli.write("homes.jsonl", [{"home_id": "h1", "name": "The Mill"}]))
@@ -75,7 +88,10 @@ def test_a_reading_passes_through_every_function(deployed, tmp_path, servers):  
     readings = [json.dumps(reading | {"timestamp": time.time()}).encode(), b"\x1f\x8b\x08\x00\xff"]
     asyncio.run(loaded.homewatch.hub("telemetry").send([Outgoing(b, "h1") for b in readings]))
 
-    with start_worker(deployed, environ) as worker:
+    with (
+        LoopbackWebhook() as webhook,
+        start_worker(deployed, environ | {"HOMEWATCH_ALARM_WEBHOOK": webhook.url}) as worker,
+    ):
         for name in ("sync_homes", "aggregate_readings", "route_alarms", "notify_alarms"):
             assert deliver(worker, loaded, name) == {FAST}
         for name in ("upkeep", "roll_up"):
@@ -96,15 +112,34 @@ def test_a_reading_passes_through_every_function(deployed, tmp_path, servers):  
     assert {name: status for name, (status, _) in answers.items()} == dict.fromkeys(served, 200)
     assert "The Mill" in answers["read_home"][1]
     assert [row["readings"] for row in cli("export", "--format", "jsonl").json] == [1]
-    assert len(cli("tail", "alarms", "--json").json) == 1
+    assert [call.json["sensor_type"] for call in webhook.calls] == ["smoke"]
+    assert len(cli("tail", "dead-letters", "--json").json) >= 2, "one from each consumer"
     assert {letter["body_base64"] for letter in cli("dlq", "list", "--json").json} == {"H4sIAP8="}
 
 
 @pytest.mark.servers
-def test_one_setting_brings_the_librarys_binding_back(deployed, servers):  # noqa: F811
+def test_one_setting_brings_the_librarys_binding_back(deployed, servers):
     environ = servers.environ | {"HOMEWATCH_FAST_BINDING": "false"}
     loaded = load_app(installed_folder(), environ=environ)
     asyncio.run(loaded.homewatch.hub("alarms").send([Outgoing(b"", "h1")]))
     with start_worker(deployed, environ) as worker:
         assert deliver(worker, loaded, "notify_alarms") == {STOCK}
     asyncio.run(loaded.homewatch.close())
+
+
+@pytest.mark.servers
+@pytest.mark.parametrize("mode", ["ApplicationInsights", "OpenTelemetry"])
+def test_a_bad_event_reaches_application_insights(deployed, servers, tmp_path, mode):
+    loaded = load_app(installed_folder(), environ=servers.environ)
+    asyncio.run(loaded.homewatch.hub("alarms").send([Outgoing(b"not json", "h1")]))
+    settings = {"AzureFunctionsJobHost__telemetryMode": mode, "TMPDIR": str(tmp_path)}
+    with (
+        Ingestion() as ingestion,
+        start_worker(deployed, servers.environ | ingestion.environ | settings) as worker,
+    ):
+        deliver(worker, loaded, "notify_alarms")
+        until(lambda: ingestion.sums("outcome")["homewatch.events", "dead_lettered"], 60)
+        (logged,) = until(lambda: ingestion.data("ExceptionData"), 60)
+    asyncio.run(loaded.homewatch.close())
+
+    assert logged["properties"]["body"] == "not json"

@@ -7,8 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -23,53 +22,13 @@ from shared.cloud.telemetry import (
 from shared.consumer.ports import Outgoing
 from shared.embedded.app import installed_folder, load_app
 from shared.settings import SettingError
+from tests.support.ingestion import KEY, Ingestion, documented_metrics
+from tests.support.webhook import LoopbackWebhook
 
-KEY = "InstrumentationKey=12345678-1234-4234-8234-123456789abc"
 TRACE_ID, SPAN_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 WAIT_SECONDS = 60
 
 log = logging.getLogger("shared.consumer.example")
-
-
-class Ingestion(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Track)
-        self.envelopes, self.authorizations = [], []
-        self.called, self.answering = threading.Event(), threading.Event()
-        self.answering.set()
-        self.environ = {
-            CONNECTION_SETTING: f"{KEY};IngestionEndpoint=http://127.0.0.1:{self.server_port}/"
-        }
-
-    def of(self, kind):
-        return [e for e in self.envelopes if e["data"]["baseType"] == kind]
-
-    def data(self, kind):
-        return [envelope["data"]["baseData"] for envelope in self.of(kind)]
-
-    def sums(self, label):
-        sums = Counter()
-        for data in self.data("MetricData"):
-            for point in data["metrics"]:
-                sums[point["name"], data["properties"].get(label)] += point["value"]
-        return sums
-
-
-class _Track(BaseHTTPRequestHandler):
-    def do_POST(self):
-        envelopes = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.envelopes += envelopes
-        self.server.authorizations.append(self.headers["Authorization"])
-        self.server.called.set()
-        self.server.answering.wait()
-        accepted = {"itemsReceived": len(envelopes), "itemsAccepted": len(envelopes), "errors": []}
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(accepted).encode())
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(autouse=True)
@@ -91,10 +50,7 @@ def close_telemetry():
 @pytest.fixture
 def ingestion():
     with Ingestion() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.answering.set()
-        server.shutdown()
 
 
 @pytest.fixture(params=[False, True], ids=["opencensus", "opentelemetry"])
@@ -156,22 +112,39 @@ def test_a_failure_arrives_once_with_its_position_body_trace_and_causes(start, i
     assert "raise ConnectionResetError(cause_text)" in details["stack"]
 
 
-@pytest.mark.parametrize("mode", ["ApplicationInsights", "OpenTelemetry"])
-def test_the_app_reports_a_bad_reading_and_what_the_alerts_watch(ingestion, tmp_path, mode):
-    settings = {"HOMEWATCH_DATA": str(tmp_path), "AzureFunctionsJobHost__telemetryMode": mode}
-    homewatch = load_app(installed_folder(), environ=ingestion.environ | settings).homewatch
-    bad = Outgoing(b"not json", properties={"traceparent": f"00-{TRACE_ID}-{SPAN_ID}-01"})
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "trace_property"),
+    [("ApplicationInsights", "traceparent"), ("OpenTelemetry", "Diagnostic-Id")],
+)
+def test_the_app_sends_what_the_manual_lists(ingestion, tmp_path, mode, trace_property):
+    trace = {trace_property: f"00-{TRACE_ID}-{SPAN_ID}-01"}
+    smoke = {"home_id": "h", "sensor_id": "s", "sensor_type": "smoke", "value": 1}
+    bodies = b"not json", json.dumps(smoke | {"timestamp": time.time()}).encode()
 
-    async def scenario():
-        await homewatch.hub("telemetry").send([bad], partition="3")
-        (event,) = await homewatch.hub("telemetry").read("3", group="router", start=0, limit=1)
-        await homewatch.runtime.process("aggregates", "3", [event])
-        await homewatch.upkeep()
+    async def scenario(homewatch):
+        await homewatch.hub("telemetry").send(
+            [Outgoing(b, None, trace) for b in bodies], partition="3"
+        )
+        while not webhook.accepted:
+            await homewatch.upkeep()
         await homewatch.close()
 
-    asyncio.run(scenario())
+    with LoopbackWebhook(lambda call: 200 if call.number else 503) as webhook:
+        settings = {
+            "HOMEWATCH_DATA": str(tmp_path),
+            "HOMEWATCH_ALARM_WEBHOOK": webhook.url,
+            "AzureFunctionsJobHost__telemetryMode": mode,
+        }
+        homewatch = load_app(installed_folder(), environ=ingestion.environ | settings).homewatch
+        asyncio.run(asyncio.wait_for(scenario(homewatch), WAIT_SECONDS))
     close_telemetry()
 
+    sent = {
+        data["metrics"][0]["name"]: set(data["properties"]) for data in ingestion.data("MetricData")
+    }
+    assert sent | {"homewatch.logs_dropped": {"level"}} == documented_metrics()
+    assert webhook.accepted[0].headers[trace_property] == trace[trace_property]
     (envelope,) = [
         envelope
         for envelope in ingestion.of("ExceptionData")
@@ -183,7 +156,7 @@ def test_the_app_reports_a_bad_reading_and_what_the_alerts_watch(ingestion, tmp_
     assert envelope["tags"]["ai.operation.id"] == TRACE_ID
     assert ("otel" in envelope["tags"]["ai.internal.sdkVersion"]) == (mode == "OpenTelemetry")
     assert ingestion.sums("outcome")["homewatch.events", "dead_lettered"] >= 1
-    for gauge in ("lag_seconds", "lag_events", "breaker_open", "stopped"):
+    for gauge in ("lag_seconds", "lag_events", "breaker_open", "stopped", "hub_unreachable"):
         reported = {who for name, who in ingestion.sums("consumer") if name == f"homewatch.{gauge}"}
         assert reported == set(homewatch.runtime.consumers)
     values = [point["value"] for data in ingestion.data("MetricData") for point in data["metrics"]]

@@ -7,10 +7,10 @@ import shutil
 import pytest
 import yaml
 
-from shared.cloud.signals import METRIC_PREFIX
 from shared.cloud.telemetry import AUTHENTICATION_SETTING, CONNECTION_SETTING
 from shared.embedded.app import load_app
 from shared.settings import PREFIX, HubSettings, Settings, prefix_of
+from tests.support.ingestion import documented_metrics
 from tests.support.tools import ROOT, run_tool
 
 pytestmark = pytest.mark.tools
@@ -142,15 +142,24 @@ def test_each_role_is_given_on_one_resource_and_never_on_the_group(template):
     }
 
 
-def test_the_alerts_watch_metrics_that_the_consumer_reports(template):
+def test_the_alerts_watch_metrics_that_the_app_sends(template):
+    """The telemetry tests hold the manual's list against what is really sent."""
     queries = " ".join(alert["query"] for alert in variable(template, "alerts"))
-    metrics = set(re.findall(rf'name == "{re.escape(METRIC_PREFIX)}(\w+)"', queries))
+    metrics = set(re.findall(r'name == "(.*?)"', queries))
     outcomes = set(re.findall(r'outcome == "(\w+)"', queries))
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("shared/consumer/*.py"))
 
-    assert metrics == {"lag_seconds", "breaker_open", "stopped", "events"}
+    assert metrics <= set(documented_metrics())
+    assert metrics >= {"homewatch.lag_seconds", "homewatch.breaker_open"}
     assert outcomes == {"dead_lettered", "expired"}
-    assert [name for name in metrics | outcomes if f'"{name}"' not in source] == []
+    assert [name for name in outcomes if f'"{name}"' not in source] == []
+
+
+def test_the_manual_lists_every_alert(template):
+    manual = (ROOT / "docs" / "deploy.md").read_text("utf-8")
+    listed = re.findall(r"^\| `homewatch-([\w-]+)` \|", manual, re.MULTILINE)
+
+    assert set(listed) == {alert["name"] for alert in variable(template, "alerts")}
 
 
 def test_azd_fills_every_parameter_and_finds_the_function_app(template):
