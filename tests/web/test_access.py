@@ -44,6 +44,14 @@ def test_an_update_keeps_the_links(stack):
     assert (stack.view(home)["name"], stack.view(home)["mode"]) == ("Renamed", "away")
 
 
+def test_moving_the_registration_back_ends_the_links_and_keeps_the_history(stack):
+    leaked = stack.put_home()
+    stack.report("kitchen", "smoke", 0)
+    renewed = stack.put_home(registered_at=leaked.registered_at - 1)
+    assert stack.get(leaked).status_code == 401
+    assert stack.view(renewed)["status"]["level"] == "quiet"
+
+
 def test_whoever_is_given_the_id_next_sees_nothing_from_before(stack):
     first = stack.put_home()
     stack.report("kitchen", "smoke", 1)

@@ -1,7 +1,7 @@
 // The resident's chart: half hours across, for the whole home and then for each sensor.
 
 import { html, svg } from "./dom.js";
-import { clock } from "./times.js";
+import { clock, dayOf } from "./times.js";
 
 const PLOT_TOP = 30;
 const PLOT_HEIGHT = 96;
@@ -21,7 +21,8 @@ function summary(slots) {
   const total = sum(slots.map((slot) => slot.active_minutes));
   if (total === 0) return "No activity was seen.";
   const busiest = slots.reduce((a, b) => (b.active_minutes > a.active_minutes ? b : a));
-  return `Active for ${duration(total)}, busiest around ${clock(busiest.start)}.`;
+  const day = dayOf(busiest.start) === dayOf(slots.at(-1).start) ? "" : " yesterday";
+  return `Active for ${duration(total)}, busiest around ${clock(busiest.start)}${day}.`;
 }
 
 function bars(slots) {
