@@ -229,3 +229,26 @@ def test_http_statuses_map_to_kinds_of_failure(statuses, kind):
     for status in statuses:
         with pytest.raises(kind, match=f"the API answered HTTP {status}"):
             raise_for_status(status, source="the API")
+
+
+def test_calls_in_flight_each_get_their_own_timeout():
+    async def work(job, _):
+        await asyncio.sleep({0: 4, 1: 4.9, 2: 5.1, 3: 1}[job.n])
+
+    rig = Rig(work=work, timeout_seconds=5, declare={"retry": Fixed(attempts=1)})
+    rig.jobs([0, 1], key=lambda n: "a")
+    rig.jobs([3, 2], key=lambda n: "b")
+    rig.wait(rig.offer(0, 4))
+    assert (rig.done, rig.lag) == ([3, 0, 1], 1)
+
+
+def test_a_handler_that_awaits_something_cancelled_has_failed_like_any_other():
+    async def work(*_):
+        future = asyncio.get_running_loop().create_future()
+        future.cancel()
+        await future
+
+    rig = Rig(work=work)
+    rig.jobs([0])
+    rig.run()
+    assert "waited for something that was cancelled" in rig.status().waiting[0]

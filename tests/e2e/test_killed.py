@@ -1,6 +1,7 @@
 """The host's process is killed in mid-work, again and again."""
 
 import asyncio
+import base64
 import random
 import subprocess
 import time
@@ -8,6 +9,7 @@ import time
 import pytest
 
 from shared.embedded.store import EmbeddedStore
+from tests.support.apps import write_app
 from tests.support.figures import expected_rows, exported_rows, fleet_reports
 
 ROUNDS = 6
@@ -58,3 +60,43 @@ def test_the_figures_are_exact_and_no_good_event_is_blamed(cli):
     assert [letter["body_base64"] for letter in letters] == ["YmFk"] * (
         2 * ROUNDS * BAD_EVENTS_A_ROUND
     )
+
+
+KILLER = """
+import os
+
+from shared.consumer import Consumer
+
+jobs = Consumer("jobs", hub="jobs", model=int)
+
+@jobs.handler()
+async def work(number, delivery):
+    await asyncio.sleep(0.01)
+    if number == 13:
+        os._exit(9)
+
+@app.event_hub_message_trigger(**homewatch.trigger(jobs))
+async def take_jobs(events: List[func.EventHubEvent]):
+    await homewatch.consume(jobs, events)
+
+@app.timer_trigger(arg_name="timer", schedule="*/10 * * * * *")
+async def upkeep(timer: func.TimerRequest):
+    await homewatch.upkeep()
+"""
+
+
+@pytest.mark.slow
+def test_an_event_that_kills_the_process_is_dead_lettered_and_no_bystander_is(cli):
+    write_app(cli.folder, KILLER)
+    cli.environ |= {"HOMEWATCH_LEASE_SECONDS": "1", "HOMEWATCH_JOBS_HUB_PARTITIONS": "2"}
+    for partition, numbers in enumerate([range(20), range(20, 40)]):
+        path = cli.write("jobs.jsonl", list(numbers))
+        cli.process("send", path, "--hub", "jobs", "--partition", partition)
+
+    codes = []
+    while 0 not in codes and len(codes) < 20:
+        codes.append(cli.process("run", "--until-idle", code=None).code)
+    assert (set(codes[:-1]), codes[-1]) == ({9}, 0)
+    [letter] = cli.process("dlq", "list", "--json").json
+    assert base64.b64decode(letter["body_base64"]) == b"13"
+    assert cli.process("status", "--json").json[0]["counts"]["handled"] == 39

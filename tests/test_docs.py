@@ -1,0 +1,53 @@
+"""The manual's links lead somewhere, and the README's examples are real."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.needs import missing
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_has_its_file_and_heading():
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r'(?:\]\(|src=")(?!http)([^)"]+)', page.read_text(encoding="utf-8")):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def test_the_readmes_handler_is_part_of_the_example():
+    [code] = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    assert code in (ROOT / "examples/orders.py").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_give_figures_and_a_dead_letter(tmp_path):
+    bash = shutil.which("bash") or missing("there is no bash")
+    [script] = re.findall(r"```sh\n\. \.venv/bin/activate\n(.*?)```", README, re.DOTALL)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        [bash, "-ec", script],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path, "COLUMNS": "200"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "home-42,front,door,2026-03-01T10:00:00Z,2,1,1," in done.stdout
+    assert "warm" in done.stdout
