@@ -99,7 +99,8 @@ class Demo:
         out.print(f"\nThe operator's page:\n{host.operator_link}\n")
         if kept:
             out.print(f"Other commands see this demo with HOMEWATCH_DATA={self._folder}\n")
-        out.print("Ctrl-C ends it early, and --seconds 600 leaves time to look around.\n")
+        longer = ", and --seconds 600 leaves time to look around" * (self._seconds < 120)
+        out.print(f"Ctrl-C ends it early{longer}.\n")
 
     async def _perform(self, loaded: LoadedApp, host: EmbeddedHost, stop: asyncio.Event) -> None:
         out.file.flush()
@@ -149,8 +150,7 @@ class Demo:
             (
                 _label(status.consumer, handler),
                 *(counts[outcome] for outcome in _OUTCOMES),
-                sum(lane.lag_events for lane in status.partitions if lane.handler == handler),
-                Text("held", "yellow") if status.consumer in self._open_breakers else "",
+                self._waiting(status, handler),
             )
             for status in statuses
             for handler, counts in status.handlers.items()
@@ -158,7 +158,7 @@ class Demo:
         centre = Text("down", "red") if self._story.webhook_is_down else Text("up", "green")
         return Group(
             Text(),
-            table("consumer", *map(_heading, _OUTCOMES), "waiting", "", rows=rows),
+            table("consumer", *map(_heading, _OUTCOMES), "waiting", rows=rows),
             Text.assemble(
                 f"\n{counted(self._story.bodies.total(), 'event')} sent. The webhook is ",
                 centre,
@@ -166,6 +166,11 @@ class Demo:
             ),
             ProgressBar(self._seconds, time.time() - self._start, width=min(err.width, 72)),
         )
+
+    def _waiting(self, status: ConsumerStatus, handler: str) -> int | Text:
+        events = sum(lane.lag_events for lane in status.partitions if lane.handler == handler)
+        held = status.consumer in self._open_breakers
+        return Text(f"{events:,} held", "yellow") if held else events
 
     async def _settle(self, loaded: LoadedApp) -> None:
         self._say("The fleet stops. What is still on its way is settled.")
@@ -249,7 +254,7 @@ def print_audit(result: Audit, *, as_json: bool) -> None:
 
 
 def _label(consumer: str, handler: str) -> str:
-    return f"{consumer}: {handler}" if consumer == "router" else consumer
+    return f"{consumer}/{handler}" if consumer == "router" else consumer
 
 
 def _heading(outcome: str) -> str:

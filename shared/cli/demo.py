@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from shared.cli.common import JsonOption, fail, run
+from shared.cli.common import JsonOption, err, fail, run
 
 
 def command(
@@ -47,3 +47,6 @@ def command(
     print_audit(audit, as_json=as_json)
     if not audit.adds_up:
         raise typer.Exit(1)
+    if not as_json:
+        again = f"`homewatch run` with HOMEWATCH_DATA={data}" if data else "--seconds 600"
+        err.print(f"The pages have closed. For a longer look, use {again}.", style="dim")

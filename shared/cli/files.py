@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 import shutil
 import sys
 import tempfile
@@ -78,9 +79,7 @@ def open_input(
             if stream.seekable():
                 size_bytes = stream.seek(0, io.SEEK_END)
                 stream.seek(0)
-            yield Input(
-                name, format or _format_of(stream, suffix in _LINES_SUFFIXES), stream, size_bytes
-            )
+            yield Input(name, format or _format_of(stream, suffix), stream, size_bytes)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
 
@@ -110,7 +109,7 @@ def _refuse_unreadable(head: bytes, path: Path) -> None:
         raise InputError("it is not UTF-8 text: pass --encoding utf-16")
 
 
-def _format_of(stream: BinaryIO, named_as_lines: bool) -> Format:
+def _format_of(stream: BinaryIO, suffix: str) -> Format:
     head = stream.read(2 * _CHUNK_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
     stream.seek(0)
     if head.startswith(b"Obj\x01"):
@@ -118,8 +117,10 @@ def _format_of(stream: BinaryIO, named_as_lines: bool) -> Format:
     first, _, rest = head.rstrip().partition(b"\n")
     if rest and first.startswith((b"[", b"{")) and _is_json(head):
         return Format.JSON
-    if named_as_lines:
+    if suffix in _LINES_SUFFIXES:
         return Format.JSONL
+    if suffix == ".json" and re.search(rb"^\[\s*$", head, re.MULTILINE) and not _is_json(first):
+        return Format.JSON  # Text above an array is refused: its lines are not events.
     if first.startswith(b"["):
         # Arrays may be the bodies of JSON Lines, too.
         return Format.JSONL if rest and _is_json(first) else Format.JSON

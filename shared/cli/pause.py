@@ -13,7 +13,7 @@ def command(consumer: ConsumerArgument, as_json: JsonOption = False) -> None:
     if as_json:
         common.print_json({"consumer": consumer, "paused": True, "changed": changed})
     elif changed:
-        common.out.print(f"{consumer} is paused. Steps that are under way finish first.")
+        common.out.print(f"{consumer} is paused. Instances notice in 2 s, and finish their step.")
         common.err.print("`homewatch status` shows how long the hub keeps its events.")
     else:
         common.out.print(f"{consumer} was paused already.")

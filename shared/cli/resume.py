@@ -3,6 +3,7 @@
 from shared.cli import common
 from shared.cli.common import ConsumerArgument, JsonOption
 from shared.consumer.controls import resume
+from shared.consumer.errors import StoredDataError
 
 
 def command(consumer: ConsumerArgument, as_json: JsonOption = False) -> None:
@@ -10,7 +11,10 @@ def command(consumer: ConsumerArgument, as_json: JsonOption = False) -> None:
     loaded = common.open_app()
     common.check_consumer(loaded, consumer)
     work = common.working("Resuming", resume(loaded.homewatch.runtime, consumer))
-    changed = common.run(work, closing=loaded)
+    try:
+        changed = common.run(work, closing=loaded)
+    except StoredDataError as error:
+        common.fail(f"not all of {consumer} is resumed: {error}")
     if as_json:
         common.print_json({"consumer": consumer, "paused": False, "changed": changed})
     elif changed:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,9 +20,10 @@ from shared.cli.common import JsonOption, counted, err, fail
 from shared.cli.files import MAX_LINE_BYTES, EncodingOption, Format, Input, open_input
 from shared.cli.sources import CsvOptions, Numbered, read_events
 from shared.cli.spellings import Dates, DecimalMark, RepeatedHour
-from shared.consumer.errors import EventTooLarge, Unavailable, describe
+from shared.consumer.errors import BadEvent, EventTooLarge, Unavailable, describe
 from shared.consumer.partitioning import partition_index
-from shared.consumer.ports import Hub, Outgoing
+from shared.consumer.ports import Event, Hub, Outgoing
+from shared.homes.readings import decode_readings
 
 MAX_KEY_CHARACTERS = 128
 
@@ -86,8 +88,10 @@ def command(
     with open_input(file, format=format, encoding=encoding) as source:
         loaded = common.open_app()
         name, target = common.find_hub(loaded, hub)
-        sender = _Sender(source, target, envelope)
-        chunks = read_events(source, options, readings=name == "telemetry", warn=sender.warn)
+        # An app that has dropped the homes may well have a `telemetry` hub of its own.
+        readings = name == "telemetry" and "homes" in vars(loaded.homewatch)
+        sender = _Sender(source, target, envelope, readings)
+        chunks = read_events(source, options, readings=readings, warn=sender.warn)
         common.run(sender.send(chunks), closing=loaded)
     if as_json:
         common.print_json({"hub": name, "sent": sender.sent, "too_large": sender.too_large})
@@ -153,8 +157,9 @@ class _Envelope:
 
 
 class _Sender:
-    def __init__(self, source: Input, hub: Hub, envelope: _Envelope) -> None:
+    def __init__(self, source: Input, hub: Hub, envelope: _Envelope, readings: bool) -> None:
         self._source, self._hub, self._envelope = source, hub, envelope
+        self._readings, self._bad_readings, self._first_bad = readings, 0, ""
         self._unit = _UNITS.get(source.format, "line")
         field = envelope.device_id_field or envelope.key_field
         self._read_field = _field_reader([field] if field else _HOME_ID)
@@ -179,17 +184,22 @@ class _Sender:
                 bar.update(task, completed=done, note=counted(self.sent, "event"))
         if self._warnings > _MAX_WARNINGS:
             err.print(f"... and {self._warnings - _MAX_WARNINGS:,} more like those")
+        if self._bad_readings:
+            bad = f"{counted(self._bad_readings, 'event')} will be dead-lettered"
+            err.print(common.printable(f"{bad}. The first is {self._first_bad}"), style="yellow")
         field = self._envelope.device_id_field or self._envelope.key_field
         if field and self._lacking_field:
             err.print(f"{counted(self._lacking_field, 'event')} had no field {field!r}")
 
     async def _send_chunk(self, chunk: list[Numbered]) -> None:
         together: list[Outgoing] = []
+        now = time.time()
         try:
             for number, event in chunk:
                 self._address(event)
                 if _size_bytes(event) < _ALONE_FROM_BYTES:
                     together.append(event)
+                    self._foresee(number, event, now)
                 else:
                     await self._publish(together)
                     together = []
@@ -197,6 +207,15 @@ class _Sender:
             await self._publish(together)
         except Unavailable as error:
             fail(f"{describe(error)}. All before {self._unit} {chunk[0][0]} was sent")
+
+    def _foresee(self, number: int, event: Outgoing, now: float) -> None:
+        """A stray row is sent like any other, but only now can its line be named."""
+        if self._readings and "avro" not in (event.content_type or ""):
+            try:
+                decode_readings(Event(0, now, event.body or b"", event.key, event.properties))
+            except BadEvent as error:
+                self._bad_readings += 1
+                self._first_bad = self._first_bad or f"{self._unit} {number}: {error}"
 
     def _address(self, event: Outgoing) -> None:
         envelope = self._envelope
@@ -220,6 +239,7 @@ class _Sender:
             if len(event.body or b"") > MAX_LINE_BYTES:
                 raise EventTooLarge(f"it has over {MAX_LINE_BYTES:,} bytes")
             await self._publish([event])
+            self._foresee(number, event, time.time())
         except EventTooLarge as error:
             self.too_large += 1
             message = f"{self._source.name}: {self._unit} {number} is too large, and was not sent"

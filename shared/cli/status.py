@@ -137,7 +137,10 @@ def _lag_row(standing: Standing, handler: str) -> tuple[object, ...]:
 
 def _lag(lanes: list[Partition]) -> tuple[object, ...]:
     events, left = sum(lane.lag_events for lane in lanes), first_expiry(lanes)
-    oldest = duration(max(lane.lag_seconds for lane in lanes)) if events else None
+    age_seconds = max(lane.lag_seconds for lane in lanes)
+    oldest = duration(age_seconds) if age_seconds else None
+    if any(lane.gone_events for lane in lanes):
+        return events, oldest, Text("expired", "red")
     if left is None:
         return events, oldest, None
     return events, oldest, Text(duration(left), "red" if left < _SOON_SECONDS else "")
@@ -163,9 +166,12 @@ def _partition_remarks(standing: Standing, everything: bool) -> Iterator[Text]:
     """Partitions with the same thing to say share a line."""
     said: dict[tuple[str, str], dict[tuple[str, str], list[str]]] = defaultdict(dict)
     recent = iso(int(time.time() - _NOTE_SECONDS))
+    held = {breaker.handler for breaker in standing.breakers if breaker.open}
     for lane in standing.partitions:
         texts = [("stopped", "red", lane.waiting)] if lane.stopped else []
-        if lane.waiting and not lane.stopped:
+        # An open breaker explains every failed call, so those are left to the full view.
+        explained = lane.handler in held and not (everything or lane.parked)
+        if lane.waiting and not (lane.stopped or explained):
             texts.append(("waiting", "yellow", lane.waiting))
         if lane.gone_events:
             texts.append(("gone", "red", f"{counted(lane.gone_events, 'event')} expired unread"))
@@ -179,6 +185,8 @@ def _partition_remarks(standing: Standing, everything: bool) -> Iterator[Text]:
         shown = list(lines.items())[: None if everything else _LINES_OF_A_KIND]
         for (handler, text), partitions in shown:
             where = f"partition{'s' * (len(partitions) > 1)} {', '.join(partitions)}"
+            if len(partitions) == len(standing.partitions) // len(standing.handlers) > 1:
+                where = "every partition"
             yield _line(f"{_label(standing, handler)}, {where}", text, style)
         if more := len(lines) - len(shown):
             yield Text(f"  and {more:,} more: `homewatch status {standing.consumer}`", "dim")

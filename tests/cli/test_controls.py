@@ -7,6 +7,7 @@ from shared.cli.common import iso
 from shared.embedded.checkpoints import Checkpoints
 from tests.cli.shop import Shop
 from tests.support.apps import load
+from tests.support.cli import Cli
 
 
 @pytest.fixture
@@ -120,3 +121,21 @@ def test_giving_up_on_a_suspect_with_no_witness_makes_a_letter_to_redrive(shop, 
 )
 def test_a_wrong_argument_is_named_with_the_valid_ones(shop, cli, arguments, message):
     assert message in cli(*arguments, code=2).stderr
+
+
+@pytest.mark.servers
+def test_the_commands_work_through_the_azure_adapters(tmp_path, servers):
+    cli = Cli(tmp_path, servers.environ)
+    reading = {"home_id": "h", "sensor_id": "s", "sensor_type": "t", "timestamp": 1}
+    cli("send", cli.write("in.jsonl", [reading | {"value": 1}, reading]))
+    [waiting] = cli("status", "aggregates", "--json").json
+    assert (waiting["lag_events"], waiting["expires_in_seconds"] > 0) == (2, True)
+    cli("run", "--until-idle", "--timeout", 120)
+    [letter] = cli("dlq", "list", "--consumer", "aggregates", "--json").json
+    cli("dlq", "redrive", letter["id"], "--body", cli.write("b.json", [reading | {"value": 2}]))
+    cli("dlq", "discard", "--consumer", "router")
+    moves = cli("rewind", "aggregates", "--to", "1h", "--json").json
+    assert [(move["from"], move["to"]) for move in moves if move["change"] == "back"] == [(2, 0)]
+    cli("run", "--until-idle", "--timeout", 120)
+    assert cli("dlq", "list", "--json").json == []
+    assert cli("export", "--format", "jsonl").json[0]["readings"] == 2

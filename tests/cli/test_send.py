@@ -6,6 +6,7 @@ import time
 import pytest
 
 from shared.consumer.partitioning import partition_index
+from tests.support.apps import write_app
 
 HEADER = "home_id,sensor_id,sensor_type,timestamp,value\n"
 
@@ -128,3 +129,33 @@ def test_a_closed_pipe_is_quiet(cli):
         process.stdout.readline()
         process.stdout.close()
         assert len(process.stderr.read().splitlines()) == 1
+
+
+def test_a_row_that_will_be_dead_lettered_is_sent_and_named(cli):
+    rows = "home_id,sensor_id,sensor_type,timestamp,value\nh,s,t,1,1\nTotal,,,,1\nh,s,t,2,n/a\n"
+    result = cli("send", cli.write("in.csv", rows))
+    assert "Sent 3 events" in result.stdout
+    assert "2 events will be dead-lettered. The first is line 3: sensor_id" in result.stderr
+
+
+def test_an_array_below_a_comment_is_refused_and_not_sent_line_by_line(cli):
+    path = cli.write("in.json", '// exported\n[\n  {"home_id": "h"}\n]\n')
+    assert "it is not JSON" in cli("send", path, code=1).stderr
+    assert cli("tail", "telemetry", "--json").json == []
+
+
+def test_a_hub_named_telemetry_takes_any_columns_in_an_app_with_no_homes(cli):
+    write_app(
+        cli.folder,
+        """
+        from shared.consumer import Consumer
+        pumps = Consumer("pumps", hub="telemetry")
+        pumps.handler(name="note")(print)
+
+        @app.event_hub_message_trigger(**homewatch.trigger(pumps))
+        async def take(events: List[func.EventHubEvent]): ...
+        """,
+    )
+    result = cli("send", cli.write("in.csv", "pump,rpm\np1,900\n"))
+    assert "dead-lettered" not in result.stderr
+    assert '{"pump":"p1","rpm":900}' in cli("tail", "telemetry").stdout
