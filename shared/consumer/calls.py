@@ -30,6 +30,7 @@ class Caller:
     def __init__(self, scope: Scope, budget: Budget, holds_lease: Callable[[], bool]) -> None:
         self.scope = scope
         self.probing = scope.breaker.is_open
+        self.probe_passed = False
         self.halted = False
         self.counts: Counter[str] = Counter()
         self._budget, self._holds_lease = budget, holds_lease
@@ -69,9 +70,7 @@ class Caller:
                 error = raised
             else:
                 breaker.note_success(called_at)
-                if self.probing:
-                    await breaker.close()
-                    self.probing = False
+                self.probe_passed = self.probing
                 return output
             if not await self._await_retry(error, attempts, started_at, retries):
                 break
@@ -79,6 +78,13 @@ class Caller:
         failure = Failure(error, attempts, started_at)
         failure.alone = breaker.successes == successes
         raise failure
+
+    async def close_breaker(self) -> None:
+        """Call once a success is noted. The store may hang, and the step be cancelled meanwhile."""
+        if self.probe_passed:
+            self.probe_passed = False
+            await self.scope.breaker.close()
+            self.probing = False
 
     async def _await_retry(
         self, error: Exception, attempts: int, started_at: float, retries: bool

@@ -76,6 +76,8 @@ class Waiting(Struct, omit_defaults=True, gc=False):
     not_before: float = 0.0
     suspect: bool = False
     """It has failed a whole round of attempts for an unknown cause."""
+    batch_limit: int = 0
+    """A larger batch with it has failed. Halving may take more steps than one."""
     strikes: int = 0
     struck_at: float = 0.0
 

@@ -140,7 +140,7 @@ class Lane:
             return False
         await scope.breaker.refresh()
         await self._admit_redrives(cursor)
-        due = cursor.due(scope.world.clock())[0]
+        due, closed = cursor.due(scope.world.clock())
         behind &= not cursor.is_full(scope.policy.max_waiting_events)
         if offer and cursor.next_sequence < offer.first and offer.holds_others_back():
             behind = False
@@ -160,7 +160,7 @@ class Lane:
                 stretch = structs.replace(stretch, events=[only], end=only.sequence_number + 1)
         if not await self._is_ready(cursor, due, stretch):
             return False
-        work = Work(scope, ledger, self._keys, due, stretch, offer)
+        work = Work(scope, ledger, self._keys, due, closed, stretch, offer)
         return await self._work(cursor, work, budget) or cursor.next_sequence > start
 
     async def _work(self, cursor: Cursor, work: Work, budget: Budget) -> bool:

@@ -18,7 +18,7 @@ REDRIVES_PER_SECOND = 100.0
 
 _PAGE_LETTERS = 1_000
 _PARALLEL_READS = 8
-_PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|(?<!HTTP )\b\d[\d.,:+TZ-]*""")
+_PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|(?<!HTTP )(?<!UTF-)\b\d[\d.,:+TZ-]*""")
 
 
 class Query(Struct, frozen=True, kw_only=True):

@@ -98,6 +98,8 @@ class Step:
             if waiting.rejection and self._scope.policy.on_bad_event == "stop":
                 break
             waiting.values_done = item.index + 1
+            if self._caller.probe_passed:
+                await self._caller.close_breaker()
         self._finish(unit)
 
     async def _run_batches(self, units: list[Unit], failure: Failure | None) -> None:
@@ -114,13 +116,15 @@ class Step:
                 await self._run_batch(together)
                 await self._run_batch([unit])
                 together, failure = [], None
-            else:
-                together.append(unit)
+                continue
+            limit = unit.waiting.batch_limit
+            if together and (limit != together[0].waiting.batch_limit or limit == len(together)):
+                await self._run_batch(together)
+                together = []
+            together.append(unit)
         await self._run_batch(together, failure)
 
-    async def _run_batch(
-        self, units: list[Unit], failure: Failure | None = None, *, whole: bool = True
-    ) -> None:
+    async def _run_batch(self, units: list[Unit], failure: Failure | None = None) -> None:
         units = [unit for unit in units if unit.waiting.order_key not in self._closed]
         if not units or not (failure or self._caller.may_start()):
             return
@@ -128,7 +132,8 @@ class Step:
             return
         single = len(units) == 1
         if failure is None:
-            retries = self._deserves_retries(units[0].waiting) if single else whole
+            first = units[0].waiting
+            retries = self._deserves_retries(first) if single else not first.batch_limit
             try:
                 await self._call_with_batch(units, retries)
             except Failure as raised:
@@ -136,6 +141,7 @@ class Step:
         if failure is None:
             for unit in units:
                 self._finish(unit)
+            await self._caller.close_breaker()
         elif single or failure.error is None or isinstance(failure.error, _NO_EVENTS_FAULT):
             if await self._judge(units[0], failure):
                 self._finish(units[0])
@@ -144,8 +150,12 @@ class Step:
         elif self._caller.halted:
             units[0].waiting.suspect = True  # A failed probe: make the next one with one event.
         else:
-            await self._run_batch(units[: len(units) // 2], whole=False)
-            await self._run_batch(units[len(units) // 2 :], whole=False)
+            halves = units[: len(units) // 2], units[len(units) // 2 :]
+            for half in halves:
+                for unit in half:
+                    unit.waiting.batch_limit = len(half)
+            for half in halves:
+                await self._run_batch(half)
 
     async def _call_with_batch(self, units: Sequence[Unit], retries: bool) -> None:
         chosen: list[tuple[Unit, Item]] = []

@@ -36,17 +36,19 @@ class Work:
         ledger: Ledger,
         keys: KeyWindow,
         due: list[Waiting],
+        closed: set[str],
         stretch: Stretch,
         offer: Offer | None,
     ) -> None:
         assert ledger.cursor is not None
         self._scope, self._ledger, self._keys, self._cursor = scope, ledger, keys, ledger.cursor
-        self._due, self._stretch, self._offer = due, stretch, offer
+        self._due, self._closed, self._stretch, self._offer = due, closed, stretch, offer
         first = due[0].event if due else next(iter(stretch.events), None)
         self._first = first.sequence_number if first else -1
         size = len(due) + len(stretch.events)
         self._tenure = lease.Tenure(scope, ledger, self._cursor, size, self._first)
         self._units: list[Unit] = []
+        self._has_begun = False
         self.recovered = False
         """A suspect succeeded after all."""
         self._counts: Counter[str] = Counter()
@@ -55,12 +57,17 @@ class Work:
         """Do it, leave the result in the ledger, and say whether anything changed."""
         scope, cursor = self._scope, self._cursor
         caller = Caller(scope, budget, self._tenure.holds)
-        step = Step(self._ledger.lane, caller, self._keys, cursor.due(scope.world.clock())[1])
-        async with self._tenure.lasting():
-            # The first step after a start is always leased, so that a crash in it leaves a trace.
-            if not self._ledger.own or cursor.crashes or cursor.singles_left:
-                await self._tenure.take()
-            await self._settle(caller, step)
+        step = Step(self._ledger.lane, caller, self._keys, self._closed)
+        try:
+            async with self._tenure.lasting():
+                # The first step after a start is always leased, so a crash in it leaves a trace.
+                if not self._ledger.own or cursor.crashes or cursor.singles_left:
+                    await self._tenure.take()
+                await self._settle(caller, step)
+        except BaseException:
+            if self._has_begun and self._ledger.cursor is cursor:
+                self._record(caller, step)  # Or the calls that finished would be made again.
+            raise
         if self._ledger.cursor is not cursor:
             raise Conflict(f"{self._ledger.lane} was taken over")
         return self._record(caller, step)
@@ -96,6 +103,7 @@ class Work:
                 await self._tenure.take()
             if scope.handler.idempotency_key:
                 await self._keys.load(self._cursor, scope.world.clock())
+        self._has_begun = True
         await step.run(self._units, failure)
 
     def _open(
@@ -145,6 +153,7 @@ class Work:
         self._counts.update(
             handled=handled, filtered=len(stretch.events) - handled - len(self._units)
         )
+        await caller.close_breaker()
 
     def _condemned(self) -> Unit:
         """The event that keeps killing the process, which must not even be decoded again."""

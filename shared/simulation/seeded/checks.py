@@ -1,5 +1,6 @@
 """The checkers of G1 and G3 to G6. They read stored JSON as plain data, with no consumer code."""
 
+import math
 from base64 import b64decode
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from shared.simulation.seeded.history import Call, Lane, Violation
 from shared.simulation.seeded.services import Services
 
 Letter = dict[str, Any]
+Moment = tuple[float, ...]
+"""A time, and what breaks a tie."""
 
 
 class LaneCheck:
@@ -108,7 +111,7 @@ class LaneCheck:
         jobs = self._services.plan.jobs
         strict = self._lane.consumer == "jobs" and jobs is not None and jobs.strict_order
         for known_only in False, True:
-            previous: dict[str | None, tuple[tuple[float, int], str]] = {}
+            previous: dict[str | None, tuple[Moment, str]] = {}
             for key, name, moment in self._moments(strict=strict, known_only=known_only):
                 if key in previous and moment < previous[key][0]:
                     yield f"{name} took effect at {moment[0]:.3f}, ahead of {previous[key][1]}"
@@ -116,7 +119,7 @@ class LaneCheck:
 
     def _moments(
         self, *, strict: bool, known_only: bool
-    ) -> Iterator[tuple[str | None, str, tuple[float, int]]]:
+    ) -> Iterator[tuple[str | None, str, Moment]]:
         """In the order of the log: each event's key, its effect, and when that took place."""
         seen, expired = set(), self._cursor.get("counts", {}).get("expired")
         repeats = Counter(n for _, s in self._log for n in s.effects.get(self._lane.handler, ()))
@@ -124,7 +127,7 @@ class LaneCheck:
             letter = self._letters.get(event.sequence_number, {})
             if strict and letter.get("state") == "discarded" and not known_only:
                 name = f"the discard of event {event.sequence_number}"
-                yield event.key, name, (max(letter["changed_at"] - EPOCH, 0), -1)
+                yield event.key, name, (letter["changed_at"] - EPOCH,)
                 continue
             for name in sent.effects.get(self._lane.handler, ()):
                 gave_up_place = sent.flaw not in ("", "malformed") and not strict
@@ -132,14 +135,14 @@ class LaneCheck:
                     continue
                 seen.add(name)
                 moments = [
-                    (call.landed_at or 0.0, call.names.index(name))
+                    (call.landed_at or 0.0, call.serial, call.names.index(name))
                     for call in self._landed.get(name, ())
                     if not (known_only and call.outcome_unknown)
                 ]
                 if moments:
                     yield event.key, name, min(moments)
                 elif strict and letter and letter.get("state", "open") == "open":
-                    yield event.key, f"the open letter of {name}", (float("inf"), 0)
+                    yield event.key, f"the open letter of {name}", (math.inf,)
 
     def _fair_blame(self) -> Iterator[str]:
         for number, letter in self._letters.items():

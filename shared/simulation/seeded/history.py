@@ -33,8 +33,8 @@ class Tenure:
 
     process: Process
     owner: str
+    taken_at: float
     until: float = 0.0
-    renewed_at: float = 0.0
     lapsed: bool = False
     """A fault struck the holder, the lease ran out, and another process then took over."""
 
@@ -50,6 +50,8 @@ class Call:
     began_at: float
     tenure: Tenure | None
     landed_at: float | None = None
+    serial: int = 0
+    """Orders the calls that landed at the same instant."""
     acknowledged: bool = False
     """The caller saw it succeed."""
 
@@ -83,7 +85,7 @@ class History:
         return self.calls[lane][-1]
 
     def land(self, call: Call) -> None:
-        call.landed_at = self.now()
+        call.landed_at, call.serial = self.now(), len(self.lines)
         self.note(call.process.name, str(call.lane), f"takes effect: {' '.join(call.names)}")
 
     def cursor_written(self, process: Process, name: str, data: bytes) -> None:
@@ -92,12 +94,11 @@ class History:
         lease, tenure = cursor.get("lease"), self._tenures.get(lane)
         if tenure and not (lease and lease["owner"] == tenure.owner):
             ran_out = process is not tenure.process and process.clock() >= tenure.until
-            tenure.lapsed = ran_out and tenure.process.troubled_until >= tenure.renewed_at
+            tenure.lapsed = ran_out and tenure.process.troubled_until >= tenure.taken_at
             del self._tenures[lane]
         if lease:
-            tenure = self._tenures.setdefault(lane, Tenure(process, lease["owner"]))
-            if lease["until"] != tenure.until:
-                tenure.until, tenure.renewed_at = lease["until"], self.now()
+            tenure = self._tenures.setdefault(lane, Tenure(process, lease["owner"], self.now()))
+            tenure.until = lease["until"]
         self.note(process.name, str(lane), _describe(cursor))
 
     def trace(self, subject: str = "") -> list[str]:

@@ -1,9 +1,10 @@
 """What people do during a run: pause, rewind, redrive, and read figures while rollups run."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from random import Random
+from typing import Any
 
 from shared.consumer import controls, letters
 from shared.consumer.errors import Unavailable
@@ -99,7 +100,7 @@ class Operator:
         async def roll_up(app: HomewatchApp) -> None:
             await app.archive.roll_up(budget_seconds=10)
 
-        async def soon(function: Callable[[HomewatchApp], Awaitable[None]]) -> None:
+        async def soon(function: Callable[[HomewatchApp], Coroutine[Any, Any, None]]) -> None:
             await asyncio.sleep(random.uniform(0, 0.2))
             await host.invoke(random.randrange(len(host.workers)), "aggregates", function)
 

@@ -96,6 +96,7 @@ def make_plan(seed: int) -> Plan:
     machines, skew = random.choice((2, 2, 3)), random.choice((0, MAX_SKEW_SECONDS))
     jobs = _jobs(random) if random.random() < 0.4 else None
     hangs = jobs is not None and jobs.poison == "hangs"
+    fury = random.choice((0.7, 1, 2))
     tuning = {
         "HOMEWATCH_CONCURRENCY": ("1", "2", "64"),
         "HOMEWATCH_MAX_WAITING_EVENTS": ("8", "1000", "1000"),
@@ -117,12 +118,12 @@ def make_plan(seed: int) -> Plan:
             _outage(random, service, kind, machines)
             for service, kinds in SERVICE_FAULTS.items()
             for kind in kinds
-            for _ in range(random.choice((1, 1, 2)) * (random.random() < 0.15))
+            for _ in range(random.choice((1, 1, 2)) * (random.random() < 0.15 * fury))
         ],
         incidents=[
             Incident(kind, *_period(random), random.getrandbits(32))
             for kind in INCIDENTS
-            for _ in range(random.choice((1, 2, 3)) * (random.random() < 0.3))
+            for _ in range(random.choice((1, 2, 3)) * (random.random() < 0.3 * fury))
         ],
     )
 

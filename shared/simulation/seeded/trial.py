@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from shared.homes.archive import Archive
 from shared.simulation.loop import virtual_now
+from shared.simulation.reference import reference_hourly
 from shared.simulation.seeded import figures
 from shared.simulation.seeded.app import HomewatchApp, hubs_by_consumer, hubs_by_lane
 from shared.simulation.seeded.checks import LaneCheck
@@ -84,7 +85,7 @@ async def _judge(plan: Plan, whole_trace: bool) -> Verdict:
         violations += await figures.check_table(services)
     lanes = [c for lane, c in zip(trial.lanes, checks, strict=True) if lane[0] == "aggregates"]
     found = figures.counts(exported)
-    sent = figures.counts(figures.reference_hourly(figures.sent_readings(services)))
+    sent = figures.counts(reference_hourly(figures.sent_readings(services)))
     excess = [found.get(group, 0) - sent.get(group, 0) for group in found | sent]
     return Verdict(
         seed=plan.seed,
