@@ -76,25 +76,17 @@ def to_events(events: Sequence[EventHubEvent]) -> tuple[str, list[Event]]:
 def _from_fast(events: Sequence[FastEvent]) -> tuple[str, list[Event]]:
     batch = events[0].batch
     partition = _partition_id(batch.value("PartitionContext"))
-    converted = []
-    time_text, enqueued_at = None, 0.0
-    for event in events:
-        if event.time_text != time_text:
-            time_text = event.time_text
-            try:
-                enqueued_at = (datetime.fromisoformat(time_text) - _EPOCH).total_seconds()
-            except (TypeError, ValueError):  # It has a zone, or is not ISO 8601.
-                enqueued_at = _epoch_seconds(event.enqueued_time)
-        converted.append(
-            Event(
-                event.sequence_number,
-                enqueued_at,
-                event.body,
-                event.partition_key,
-                None,
-                event.content_type,
-            )
+    parse, epoch = datetime.fromisoformat, _EPOCH
+    try:
+        times = [(parse(event.time_text) - epoch).total_seconds() for event in events]
+    except (TypeError, ValueError):  # One has a zone, or is not ISO 8601.
+        times = [_epoch_seconds(event.enqueued_time) for event in events]
+    converted = [
+        Event(
+            event.sequence_number, time, event.body, event.partition_key, None, event.content_type
         )
+        for event, time in zip(events, times, strict=True)
+    ]
     if batch.has_properties():
         properties = _properties(batch.value("PropertiesArray"), batch.size)
         for event, result in zip(events, converted, strict=True):

@@ -20,8 +20,8 @@ from shared.simulation.fleet import Report
 from shared.simulation.reference import reference_hourly
 
 
-def run(load: Load, rivals: Sequence[Contender] = ()) -> list[Speed]:
-    contenders = [_Homewatch(), _Plain(), *rivals]
+def run(load: Load, rivals: Sequence[Contender] = (), *, alone: bool = False) -> list[Speed]:
+    contenders = [_Homewatch(), *([] if alone else [_Plain(), *rivals])]
     return race("aggregator", contenders, in_batches(by_time(load.reports())), _expected)
 
 

@@ -26,9 +26,9 @@ _ALARMED_IN = {
 _INCIDENT_ONE_IN = 500
 
 
-def run(load: Load, rivals: Sequence[Contender] = ()) -> list[Speed]:
+def run(load: Load, rivals: Sequence[Contender] = (), *, alone: bool = False) -> list[Speed]:
     records = [home.record(EPOCH + 60 * load.minutes) for home in load.fleet.homes]
-    contenders = [_Homewatch(records), _Plain(records), *rivals]
+    contenders = [_Homewatch(records), *([] if alone else [_Plain(records), *rivals])]
     batches = in_batches(by_time(with_incidents(load.reports(), one_in=_INCIDENT_ONE_IN)))
     homes = {home.home_id: home for home in load.senders}
     return race("router", contenders, batches, partial(_expected, homes))
