@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _KEYED_LANES = 16
 _MAX_READ_BYTES = 32 << 20
+_PULLS_A_SECOND = 10  # An empty pull takes 0.05 s.
 _SHORTEST_TOMBSTONE_SECONDS = 3_600
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -214,17 +215,20 @@ class AzureHub:
         self, receiver: Receiver, events: list[Event], limit: int, extent: PartitionInfo
     ) -> None:
         """Receive into `events` until there are enough. Raises rather than leave it empty."""
-        began, size_bytes = time.monotonic(), 0
+        began, pulls, size_bytes = time.monotonic(), 0, 0
         while len(events) < limit and size_bytes < _MAX_READ_BYTES:
             if events and events[-1].sequence_number >= extent.next_sequence - 1:
                 return
             if not receiver.is_attached:
-                began = time.monotonic()
+                began, pulls = time.monotonic(), 0
             elif time.monotonic() - began > self._patience_seconds:
                 if events:
                     return
-                raise _Silence(f"no event came in {self._patience_seconds:g} s")
+                # Time in which this process was not running is not the service's silence.
+                if pulls >= self._patience_seconds * _PULLS_A_SECOND:
+                    raise _Silence(f"no event came in {self._patience_seconds:g} s")
             arrived = receiver.pull()
+            pulls += 1
             size_bytes += sum(len(event.body) for event in arrived)
             events += arrived
 

@@ -77,7 +77,7 @@ def _to_message(event: Outgoing) -> AmqpAnnotatedMessage:
         rest["properties"] = standard
     return AmqpAnnotatedMessage(
         annotations=notes,
-        application_properties=_typed(event.properties),  # type: ignore[arg-type]
+        application_properties=_typed(event.properties),
         **rest,
     )
 

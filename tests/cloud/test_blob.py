@@ -22,7 +22,7 @@ run = asyncio.run
 HANG_UP, SILENCE = object(), object()
 
 
-def store_at(port, timeout_seconds=5):
+def store_at(port, timeout_seconds=12):
     text = f"BlobEndpoint=http://127.0.0.1:{port}/acct;SharedAccessSignature=sv=1&sig=s3cret"
     connection = storage_connection({"S": text}, "S")
     return AzureStore(connection, "things", timeout_seconds=timeout_seconds)

@@ -1,8 +1,10 @@
 """The Azure hub under faults, and the places where the SDK does not do what one would assume."""
 
 import asyncio
+import itertools
 import threading
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +12,7 @@ from azure.core.credentials import AccessToken
 from azure.eventhub import EventHubProducerClient
 from azure.eventhub.amqp import AmqpAnnotatedMessage
 
-from shared.cloud.amqp import Balancer, new_client
+from shared.cloud.amqp import Balancer, Receiver, new_client
 from shared.cloud.connections import hub_connection
 from shared.cloud.hub import AzureHub
 from shared.consumer.errors import EventTooLarge, Unavailable
@@ -66,7 +68,7 @@ def test_silence_ends_at_our_deadline_and_leaves_no_thread(rig, ignored):
 @pytest.mark.parametrize("compacted", [False, True])
 def test_a_read_that_gets_nothing_raises_and_is_not_empty(rig, compacted):
     rig.broker.hubs["things"].clock = lambda: time.time() - 86_400
-    fill(hub := rig.hub(patience_seconds=0.2, compacted=compacted))
+    fill(hub := rig.hub(patience_seconds=0.5, compacted=compacted))
     rig.broker.ignored = {"deliver"}
     with pytest.raises(Unavailable, match="no event came"):
         read(hub, start=2)
@@ -74,13 +76,28 @@ def test_a_read_that_gets_nothing_raises_and_is_not_empty(rig, compacted):
     assert [event.body for event in read(hub, start=2)] == [b"2"]
 
 
+def test_a_pause_of_this_process_is_not_taken_for_silence(rig, monkeypatch):
+    fill(hub := rig.hub())
+    minutes, pull, empty = itertools.count(0, 60), Receiver.pull, Counter()
+
+    def slow_to_begin(receiver):
+        empty[receiver] += receiver.is_attached
+        return [] if 0 < empty[receiver] < 3 else pull(receiver)
+
+    monkeypatch.setattr(Receiver, "pull", slow_to_begin)
+    monkeypatch.setattr("shared.cloud.hub.time", SimpleNamespace(monotonic=minutes.__next__))
+    assert read(hub)[0].body == b"0"
+
+
 def test_consecutive_reads_share_their_connections_until_idle(rig):
     fill(writer := rig.hub(), 1_500)
     run(writer.close())
-    hub, before = rig.hub(idle_seconds=2), rig.broker.connections_made
+    hub, before = rig.hub(), rig.broker.connections_made
     numbers = [e.sequence_number for start in range(0, 1_500, 100) for e in read(hub, start)]
     assert numbers == list(range(1_500))
     assert rig.broker.connections_made - before == 2, "one for questions, one for the receiver"
+    run(hub.close())
+    assert read(rig.hub(idle_seconds=0.2))
     until(lambda: not rig.broker.connections)
 
 

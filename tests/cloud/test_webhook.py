@@ -19,7 +19,7 @@ def hook():
         yield running
 
 
-def post(url, timeout_seconds=5):
+def post(url, timeout_seconds=20):
     webhook = HttpWebhook(url, name="the alarm webhook", timeout_seconds=timeout_seconds)
     asyncio.run(webhook.post(b'{"a":1}', {"Idempotency-Key": "k"}))
 

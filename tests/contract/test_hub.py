@@ -46,9 +46,7 @@ def azure(clock, compacted, _folder):
     with Broker({}) as broker:
         create()
         connection = hub_connection({"C": broker.connection_string}, "C")
-        hub = AzureHub(
-            connection, "things", compacted=compacted, timeout_seconds=12, patience_seconds=0.5
-        )
+        hub = AzureHub(connection, "things", compacted=compacted, patience_seconds=1)
         yield hub, tidy, create
         run(hub.close())
 
