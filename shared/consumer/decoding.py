@@ -17,6 +17,7 @@ MAX_JSON_DEPTH = 64
 Decode = Callable[[Event], Sequence[T]]
 """Gives the values that an event holds, usually one, or raises `BadEvent`."""
 
+_BRACE, _BRACKET = b"{["
 # The closing quote is optional so that an unterminated string is passed over once, not per quote.
 _NOT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^\[\]{}"]+', re.DOTALL)
 
@@ -37,7 +38,8 @@ def parse_json(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     try:
         if not body.isascii():
             body.decode()  # The decoder does not look inside the fields that it skips.
-        if body.count(b"{") + body.count(b"[") > MAX_JSON_DEPTH:
+        nested = _BRACKET in body or body.rfind(_BRACE) > 0
+        if nested and body.count(_BRACE) + body.count(_BRACKET) > MAX_JSON_DEPTH:
             _check_depth(body)
         return decoder.decode(body)
     except UnicodeDecodeError as error:

@@ -115,7 +115,8 @@ def open_unit(scope: Scope, waiting: Waiting, readable: Readable) -> Unit:
         for index in range(waiting.values_done, len(values)):
             value = values[index]
             if handler.when is None or handler.when(value):
-                key = _text(handler.idempotency_key(value)) if handler.idempotency_key else None
+                key = handler.idempotency_key(value) if handler.idempotency_key else None
+                key = key or None if type(key) is str else _text(key)
                 at = handler.happened_at(value) if handler.happened_at else event.enqueued_at
                 unit.items.append(Item(index, value, key, digest(key) if key else None, at))
     except Exception as error:

@@ -111,6 +111,8 @@ def decode_readings(event: Event) -> Sequence[Reading]:
     try:
         usual = _decode_usual(event.body)
     except (msgspec.DecodeError, UnicodeDecodeError):
+        usual = None
+    if usual is None:  # Out here, so that a letter's cause does not begin with that error.
         return _decode_any(event)
     given, value = usual.timestamp, usual.value
     # The likeliest cases of _time_us and _value come first, since each call costs a tenth of this.

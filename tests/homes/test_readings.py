@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shared.consumer import BadEvent, Event
+from shared.consumer.errors import describe
 from shared.homes.readings import Reading, decode_readings
 
 ENQUEUED_AT = 1_772_360_130.0  # 2026-03-01T10:15:30Z
@@ -146,3 +147,9 @@ def test_the_fast_path_agrees_with_the_general_one(**fields):
             return str(error).partition(" (byte")[0]
 
     assert outcome(GOOD | fields) == outcome(GOOD | fields | {"other": 0})
+
+
+def test_a_cause_names_the_fault_and_not_the_decoder_that_was_tried_first():
+    with pytest.raises(BadEvent) as raised:
+        decode_readings(Event(0, 0.0, b'{"home_id":"h","sensor":"s"}'))
+    assert describe(raised.value) == "sensor_id is missing"
