@@ -1,9 +1,9 @@
-"""How fast one partition is caught up through the real Event Hubs SDK.
+"""How fast the aggregator catches up one partition through the real Event Hubs SDK.
 
-Run from the checkout: python -m benchmarks.catch_up
+    python -m benchmarks.catch_up
 
-The broker is the tests' own, on loopback and in another process, so the figure is the limit of the
-client. On Azure a Standard partition also gives out no more than about 2 MB a second.
+The trigger gets only the last event, so the consumer must read all the others itself. The broker is
+the tests' own, on loopback and in another process, and the store is in memory.
 """
 
 import argparse
@@ -12,57 +12,59 @@ import json
 import subprocess
 import sys
 import time
+from random import Random
 
+from benchmarks.stack import check
 from shared.cloud.connections import hub_connection
 from shared.cloud.hub import AzureHub
-from shared.consumer.ports import Outgoing
+from shared.consumer.runtime import Runtime
+from shared.homes.aggregator import build_aggregator
+from shared.homes.archive import Archive
+from shared.simulation.fleet import Fleet
+from shared.simulation.memory import MemoryStore
 from tests.broker.server import connection_string
 
-PARTITION_EVENTS_PER_SECOND = 625  # 100,000 homes of six sensors, on 16 partitions.
+PARTITION_HOMES = 100_000 // 16
 
 
-def reading(number: int) -> Outgoing:
-    home_id = f"home-{number % 6_250:06}"
-    body = {
-        "home_id": home_id,
-        "sensor_id": "front",
-        "sensor_type": "door",
-        "timestamp": "2026-03-01T10:15:30.25Z",
-        "value": "open",
-    }
-    return Outgoing(json.dumps(body).encode(), home_id)
+async def only_partition(_home_id: str) -> str:
+    return "0"
 
 
-async def measure(port: int, events: int, step: int) -> dict[str, float]:
+async def measure(port: int, minutes: int) -> dict[str, float]:
     hub = AzureHub(hub_connection({"Hub": connection_string(port)}, "Hub"), "telemetry")
-    await hub.send([reading(number) for number in range(events)], partition="0")
+    fleet, now = Fleet(PARTITION_HOMES), int(time.time() // 60)
+    events = [e for m in range(now - minutes, now) for e in fleet.events(m, changes=False)]
+    await hub.send(events, partition="0")
+    last = await hub.read("0", group="aggregates", start=len(events) - 1, limit=1)
     await hub.close()  # Connecting counts.
-    began, began_cpu, start = time.perf_counter(), time.process_time(), 0
-    while batch := await hub.read("0", group="catchup", start=start, limit=step):
-        if [event.sequence_number for event in batch] != list(range(start, start + len(batch))):
-            raise RuntimeError(f"the read from {start} left events out")
-        start += len(batch)
+    store = MemoryStore(time.time)
+    runtime = Runtime(store=store, hub=lambda _: hub)
+    runtime.add(build_aggregator(clock=time.time))
+    began, began_cpu = time.perf_counter(), time.process_time()
+    await runtime.process("aggregates", "0", last)
     seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - began_cpu
     await hub.close()
+    archive = Archive(store, clock=time.time, random=Random(0), partition_of=only_partition)
+    stored = sum([row.readings async for rows in archive.hourly() for row in rows])
+    check(stored == len(events), f"{stored:,} of {len(events):,} readings were stored")
     return {
-        "events": start,
-        "events_per_second": round(start / seconds),
-        "events_per_cpu_second": round(start / cpu_seconds),
-        "times_a_partitions_rate": round(start / seconds / PARTITION_EVENTS_PER_SECOND, 1),
+        "events": stored,
+        "events_per_second": round(stored / seconds),
+        "events_per_cpu_second": round(stored / cpu_seconds),
+        "times_the_arrival_rate": round(minutes * 60 / seconds, 1),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--events", type=int, default=50_000)
-    parser.add_argument("--step", type=int, default=2_000, help="events in each read")
-    options = parser.parse_args()
+    parser.add_argument("--minutes", type=int, default=2, help="how far behind the partition is")
+    minutes = parser.parse_args().minutes
     command = [sys.executable, "-m", "tests.broker", "0", "telemetry:1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as broker:
         try:
             assert broker.stdout is not None
-            port = int(broker.stdout.readline())
-            print(json.dumps(asyncio.run(measure(port, options.events, options.step))))
+            print(json.dumps(asyncio.run(measure(int(broker.stdout.readline()), minutes))))
         finally:
             broker.terminate()
 

@@ -1,6 +1,6 @@
 """What the table of homes costs to build, change and read.
 
-    python benchmarks/registry.py --homes 100000
+    python -m benchmarks.registry --homes 100000
 
 The hub and the store are in memory and the clock is virtual, so times are CPU alone.
 """
@@ -15,13 +15,14 @@ from contextlib import contextmanager
 from random import Random
 from typing import Any
 
+from benchmarks.stack import check
 from shared.consumer.runtime import Runtime
 from shared.homes.registry import Directory
 from shared.simulation.loop import run_virtually, virtual_now
 from shared.simulation.memory import MemoryHub, MemoryStore
 
 SENSORS = ("front", "back", "hall", "kitchen", "lounge", "boiler")
-UPDATES = 2_000
+UPDATES = 500
 
 
 def home(number: int, random: Random) -> dict[str, Any]:
@@ -65,21 +66,23 @@ async def main(count: int) -> None:
     await writer.put(home(number, random) for number in range(count))
     with measured("build", store):
         await sync()
+        check(await writer.get(f"home-{count - 1:06}"), "the last home is missing")
     with measured("put and apply one change", store, UPDATES):
         for _ in range(UPDATES):
-            await writer.put([home(random.randrange(count), random) | {"mode": "away"}])
+            changed = await writer.put([home(random.randrange(count), random) | {"mode": "away"}])
             await sync()
+        check([await writer.get(key) for key in changed] == [*changed.values()], "a change is lost")
     reader = Directory(store, hub, clock=virtual_now)
     with measured("get, cold", store):
-        assert await reader.get("home-000000")
+        check(await reader.get("home-000000"), "a home is missing")
     await asyncio.sleep(2)
     with measured("get, warm", store):
-        assert await reader.get("home-000000")
+        check(await reader.get("home-000000"), "a home is missing")
     with measured("load every home", store):
-        assert await reader.read_up_to(virtual_now())
+        check(await reader.read_up_to(virtual_now()), "the table is behind its hub")
     ids = [f"home-{random.randrange(count):06}" for _ in range(100_000)]
     with measured("peek", store, len(ids)):
-        assert all(map(reader.peek, ids))
+        check(all(map(reader.peek, ids)), "a home is missing")
     tracemalloc.start()
     reader = Directory(store, hub, clock=virtual_now)
     await reader.read_up_to(virtual_now())

@@ -6,19 +6,22 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from shared.consumer.errors import StoredDataError, Unavailable
 
 T = TypeVar("T")
+_Open = tuple[sqlite3.Connection, Callable[[], object]]
+"""A connection, and what closes it."""
 
 FORMAT_VERSION = 1
 _BUSY_SECONDS = 30.0
 
 
 class Database:
-    """Runs each piece of work as one transaction, off the event loop."""
+    """Runs each piece of work as one transaction. Whatever may have to wait runs in a thread."""
 
     def __init__(
         self,
@@ -33,9 +36,22 @@ class Database:
         self._synchronous = "FULL" if flush_each_commit else "NORMAL"
         self._populate = populate
         self._lock = threading.Lock()
-        self._open: tuple[sqlite3.Connection, Callable[[], object]] | None = None
+        self._open: _Open | None = None
+        self._reader_lock = threading.Lock()
+        self._reader: _Open | None = None
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """On the event loop, where it can: no writer holds up a reader of a write-ahead log.
+
+        Beside a busy loop, a thread would wait 5 ms for the interpreter lock at every row.
+        """
+        await asyncio.sleep(0)
+        # After an error the thread tries again, with patience, and says what is wrong.
+        with self._reader_lock, suppress(sqlite3.Error):
+            if self._reader:
+                with self._reader[0] as db:
+                    db.execute("BEGIN")
+                    return work(db)
         return await asyncio.to_thread(self._run, "BEGIN", work)
 
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -46,10 +62,10 @@ class Database:
         await asyncio.to_thread(self._close)
 
     def _close(self) -> None:
-        with self._lock:
-            if self._open:
-                self._open[1]()
-                self._open = None
+        with self._lock, self._reader_lock:
+            for _, close in filter(None, (self._reader, self._open)):
+                close()
+            self._reader = self._open = None
 
     def _run(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
@@ -68,18 +84,23 @@ class Database:
     def _connection(self) -> sqlite3.Connection:
         if self._open is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            db = sqlite3.connect(
-                self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
-            )
+            db, close = self._connect(_BUSY_SECONDS)
             try:
                 self._prepare_in_turn(db)
+                self._reader = self._connect(0)
             except BaseException:
-                db.close()
+                close()
                 raise
-            closer = weakref.finalize(self, db.close)
-            closer.atexit = False  # A thread may still be using it then.
-            self._open = db, closer
+            self._open = db, close
         return self._open[0]
+
+    def _connect(self, busy_seconds: float) -> _Open:
+        db = sqlite3.connect(
+            self._path, timeout=busy_seconds, isolation_level=None, check_same_thread=False
+        )
+        closer = weakref.finalize(self, db.close)
+        closer.atexit = False  # A thread may still be using it then.
+        return db, closer
 
     def _prepare_in_turn(self, db: sqlite3.Connection) -> None:
         """SQLite does not wait for a rival while a new file changes its journal mode."""

@@ -212,8 +212,8 @@ class _Reader:
             self._listener.report_outage(error)
 
     async def _sleep(self, seconds: float) -> None:
-        if self._batch:
-            seconds = min(seconds, self._due_at - asyncio.get_running_loop().time())
+        if self._batch:  # Its wait has begun, so a look serves only to see if it is full.
+            seconds = min(_LONGEST_POLL_SECONDS, self._due_at - asyncio.get_running_loop().time())
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._woken.wait()

@@ -148,3 +148,19 @@ def test_a_data_folder_that_is_a_file_is_named(tmp_path):
     (tmp_path / "data").touch()
     with pytest.raises(Unavailable, match=r"cannot use .*data"):
         run(EmbeddedStore(tmp_path / "data", "things").get("a"))
+
+
+def test_a_read_does_not_wait_behind_a_write_that_waits_for_a_rival(tmp_path):
+    async def main():
+        store = EmbeddedStore(tmp_path, "things")
+        etag = await store.put("a", b"1", etag=None)
+        with closing(sqlite3.connect(tmp_path / "blobs" / "things.sqlite")) as rival:
+            rival.execute("BEGIN IMMEDIATE")
+            write = asyncio.create_task(store.put("a", b"2", etag=etag))
+            await asyncio.sleep(0.05)
+            assert (await store.get("a")).data == b"1"
+            assert not write.done()
+        await write
+        assert (await store.get("a")).data == b"2"
+
+    run(main())

@@ -1,5 +1,8 @@
 """Readings as data frames, and the figures that follow from a set of them. No I/O."""
 
+import signal
+import threading
+import zlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from math import fsum
@@ -9,7 +12,7 @@ from msgspec import json
 from msgspec.structs import astuple
 from polars import col
 
-from shared.homes.archive.manifest import HOUR_US, key_of
+from shared.homes.archive.manifest import HOUR_US
 from shared.homes.archive.results import HourlyAggregate
 from shared.homes.archive.segments import Columns
 from shared.homes.readings import to_datetime
@@ -26,6 +29,11 @@ _SCHEMA = {
     "enqueued_us": pl.Int64,
 }
 EMPTY = pl.DataFrame(schema=_SCHEMA)
+
+# Polars hooks Ctrl-C as it loads, to raise `KeyboardInterrupt` from any query that is running. That
+# would end a host that means to stop in good order, so the program's own handler is put back.
+if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT):
+    signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
 
 
 def differs(*names: str) -> pl.Expr:
@@ -52,7 +60,8 @@ def from_segments(segments: Iterable[Columns]) -> pl.DataFrame:
         return EMPTY
     homes, sensors, types = map(_texts, columns[:3])
     unique_homes = homes.unique()
-    keys = pl.Series(list(map(key_of, unique_homes.to_list())), dtype=pl.UInt32)
+    # As `manifest.key_of`, without a call of ours for each home.
+    keys = pl.Series(list(map(zlib.crc32, unique_homes.cast(pl.Binary).to_list())), dtype=pl.UInt32)
     series = (
         homes.replace_strict(unique_homes, keys),
         homes,

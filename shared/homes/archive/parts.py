@@ -1,4 +1,8 @@
-"""The bytes of a part: slices, each a small Parquet file followed by its CRC-32."""
+"""The bytes of a part: slices, each a small file followed by its CRC-32.
+
+Filed slices are Parquet. Recent ones, which are rewritten within the hour, are Arrow streams in
+zstd: a tenth larger, and written in half the time.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -6,11 +10,13 @@ from io import BytesIO
 from itertools import accumulate, pairwise
 
 import polars as pl
+import zstandard
 
 from shared.consumer.stored import damaged
 from shared.homes.archive.footer import joined_footer
 from shared.homes.archive.frames import EMPTY, in_keys
 from shared.homes.archive.manifest import DAYS, Part, file_name
+from shared.homes.archive.segments import compress
 from shared.homes.archive.shelf import Span
 
 # Stored as real times, for those who open the files with their own tools.
@@ -25,10 +31,10 @@ def encode_part(
     count = -(-frame.height // slice_rows)
     firsts = [keys.start - (-len(keys) * index // count) for index in range(1, count)]
     cuts = frame["home_key"].search_sorted(pl.Series(firsts, dtype=pl.Int64)).to_list()
-    stored = _retyped(frame, _TO_STORED, pl.Datetime("us", "UTC"))
-    slices = [_encode_slice(stored[a:b]) for a, b in pairwise([0, *cuts, frame.height])]
+    if filed := stem.startswith(DAYS):
+        frame = _retyped(frame, _TO_STORED, pl.Datetime("us", "UTC"))
+    slices = [_encode_slice(frame[a:b], filed) for a, b in pairwise([0, *cuts, frame.height])]
     sizes = [len(data) for data in slices]
-    filed = stem.startswith(DAYS)
     if filed:
         placed = zip(accumulate(sizes, initial=0), slices, strict=False)
         slices.append(joined_footer([(offset, data[:-4]) for offset, data in placed if data]))
@@ -39,22 +45,35 @@ def encode_part(
 
 def decode_spans(spans: Sequence[Span], contents: Sequence[bytes], keys: range) -> pl.DataFrame:
     """The rows of those keys."""
-    if not spans:
-        return EMPTY
     frames = [
-        pl.scan_parquet(_checked_slices(span, data)).filter(in_keys(keys)).collect()
-        for span, data in zip(spans, contents, strict=True)
+        _decode_slice(data, span.name.startswith(DAYS))
+        for span, content in zip(spans, contents, strict=True)
+        for data in _checked_slices(span, content)
     ]
-    return _retyped(pl.concat(frames), _FROM_STORED, pl.Int64())
+    return pl.concat([EMPTY, *(_of_keys(frame, keys) for frame in frames)])
 
 
-def _encode_slice(frame: pl.DataFrame) -> bytes:
+def _of_keys(frame: pl.DataFrame, keys: range) -> pl.DataFrame:
+    first, last = frame["home_key"][0], frame["home_key"][-1]
+    return frame if first in keys and last in keys else frame.filter(in_keys(keys))
+
+
+def _encode_slice(frame: pl.DataFrame, filed: bool) -> bytes:
     if frame.is_empty():
         return b""
     out = BytesIO()
-    frame.write_parquet(out, compression="zstd", compression_level=1, statistics=False)
-    data = out.getvalue()
+    if filed:
+        frame.write_parquet(out, compression="zstd", compression_level=1, statistics=False)
+    else:
+        frame.write_ipc_stream(out)
+    data = out.getvalue() if filed else compress(out.getvalue())
     return data + _checksum(data)
+
+
+def _decode_slice(data: bytes, filed: bool) -> pl.DataFrame:
+    if filed:
+        return _retyped(pl.read_parquet(data), _FROM_STORED, pl.Int64())
+    return pl.read_ipc_stream(zstandard.decompress(data))
 
 
 def _checked_slices(span: Span, data: bytes) -> list[bytes]:

@@ -47,24 +47,24 @@ _decode = msgspec.msgpack.Decoder(Columns).decode
 def encode_segment(
     partition: str, covers: range | None, readings: Sequence[Reading], events: Sequence[Event]
 ) -> tuple[str, bytes]:
-    """The name and content of a segment. `events[i]` is where reading `i` came from.
-
-    The name holds a hash of the content, so a late or repeated write can replace nothing else.
-    """
+    """The name and content of a segment. `events[i]` is where reading `i` came from."""
     count = len(readings)
-    packed = msgspec.msgpack.encode(
-        Columns(
-            _to_json([reading.home_id for reading in readings]),
-            _to_json([reading.sensor_id for reading in readings]),
-            _to_json([reading.sensor_type for reading in readings]),
-            Packer(f"<{count}q").pack(*[reading.time_us for reading in readings]),
-            Packer(f"<{count}d").pack(*[reading.value for reading in readings]),
-            Packer(f"<{count}d").pack(*[event.enqueued_at for event in events]),
-        )
+    columns = Columns(
+        _to_json([reading.home_id for reading in readings]),
+        _to_json([reading.sensor_id for reading in readings]),
+        _to_json([reading.sensor_type for reading in readings]),
+        Packer(f"<{count}q").pack(*[reading.time_us for reading in readings]),
+        Packer(f"<{count}d").pack(*[reading.value for reading in readings]),
+        Packer(f"<{count}d").pack(*[event.enqueued_at for event in events]),
     )
-    data = _MAGIC + bytes([_VERSION]) + compress(packed)
     covers = covers or range(events[0].sequence_number, events[-1].sequence_number + 1)
-    label = f"{covers.start:012}-{covers.stop - 1}-{count}-{digest(data)}"
+    return encode_columns(partition, covers, columns)
+
+
+def encode_columns(partition: str, covers: range, columns: Columns) -> tuple[str, bytes]:
+    """The name holds a hash of the content, so a late or repeated write replaces nothing else."""
+    data = _MAGIC + bytes([_VERSION]) + compress(msgspec.msgpack.encode(columns))
+    label = f"{covers.start:012}-{covers.stop - 1}-{len(columns.value) // 8}-{digest(data)}"
     return folder_of(partition) + label, data
 
 

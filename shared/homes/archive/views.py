@@ -64,7 +64,7 @@ class Views:
         keys = range(key_of(home_id), key_of(home_id) + 1)
         # A sensor's latest reading is among the landmarks or in a recent run, whatever the range.
         spans = list(dict.fromkeys(spans_of([*runs, *manifest.recent, manifest.landmarks], keys)))
-        sliced = await each(partial(self._rows_in_span, home_id, keys), spans)
+        sliced = await self._rows_in_spans(home_id, keys, spans)
         unfolded = await each(partial(self._rows_in_segment, home_id), list(waiting))
         found = {name: rows for name, rows in zip(waiting, unfolded, strict=True) if rows.height}
         sources = spans, list(found)
@@ -76,13 +76,19 @@ class Views:
         self._cache.put(query, (sources, history), size_bytes)
         return history
 
-    async def _rows_in_span(self, home_id: str, keys: range, span: Span) -> pl.DataFrame:
-        rows: pl.DataFrame | None = self._cache.get((span, home_id))
-        if rows is None:
-            data = await self._shelf.read_span(span)
-            rows = await asyncio.to_thread(decode_spans, [span], [data], keys)
-            self._cache.put((span, home_id), rows, _FRAME_BYTES + _FRAME_ROW_BYTES * rows.height)
-        return rows
+    async def _rows_in_spans(
+        self, home_id: str, keys: range, spans: list[Span]
+    ) -> list[pl.DataFrame]:
+        found = {span: self._cache.get((span, home_id)) for span in spans}
+        if missing := [span for span, rows in found.items() if rows is None]:
+            fetched = zip(missing, await each(self._shelf.read_span, missing), strict=True)
+            found |= await asyncio.to_thread(
+                lambda: {span: decode_spans([span], [data], keys) for span, data in fetched}
+            )
+        for span in missing:
+            size_bytes = _FRAME_BYTES + _FRAME_ROW_BYTES * found[span].height
+            self._cache.put((span, home_id), found[span], size_bytes)
+        return list(found.values())
 
     async def _rows_in_segment(self, home_id: str, name: str) -> pl.DataFrame:
         rows: pl.DataFrame | None = self._cache.get((name, home_id))
@@ -92,7 +98,10 @@ class Views:
             self._cache.put(name, data, _ENTRY_BYTES + len(data))
             rows, size_bytes = frames.EMPTY, _ENTRY_BYTES
             if segment.may_hold(home_id):
-                rows = frames.from_segments([segment]).filter(frames.of_home(home_id))
+                # Not on the loop: a query may have to wait for the rollup's to end.
+                rows = await asyncio.to_thread(
+                    lambda: frames.from_segments([segment]).filter(frames.of_home(home_id))
+                )
                 size_bytes = _FRAME_BYTES + _FRAME_ROW_BYTES * rows.height
             self._cache.put((name, home_id), rows, size_bytes)
         return rows

@@ -11,8 +11,12 @@ import pytest
 import zstandard
 
 from shared.consumer.errors import StoredDataError
-from shared.consumer.ports import ANY_VERSION, Blob
-from shared.homes.archive import Layout, RolledUp
+from shared.consumer.ports import ANY_VERSION, Blob, Event
+from shared.homes.archive import Layout, RolledUp, frames
+from shared.homes.archive.manifest import KEYS, RECENT, Run
+from shared.homes.archive.parts import decode_spans, encode_part
+from shared.homes.archive.segments import decode_segment, encode_segment
+from shared.homes.archive.shelf import spans_of
 from shared.simulation.loop import EPOCH, run_virtually, virtual_now
 from shared.simulation.reference import reference_hourly
 from tests.support.archives import (
@@ -231,3 +235,33 @@ def test_an_unreadable_segment_is_reported_and_kept_while_the_others_are_folded(
         assert names(store, "segments") == [bad]
 
     run_virtually(main())
+
+
+CTRL_C_DURING_QUERIES = """
+import os, signal, threading
+caught = []
+signal.signal(signal.SIGINT, lambda *_: caught.append(True))
+from shared.homes.archive.frames import pl
+numbers = pl.select(n=pl.int_range(1_000_000).shuffle()).lazy()
+threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+while not caught:
+    numbers.sort("n").collect()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send this signal")
+def test_ctrl_c_during_a_query_reaches_only_the_programs_own_handler():
+    subprocess.run([sys.executable, "-c", CTRL_C_DURING_QUERIES], check=True, timeout=60)
+
+
+def test_a_recent_slice_holds_no_text_of_other_rows():
+    """Frames share their text, so a careless writer would keep ids that were purged."""
+    homes = [f"{number:04}-an-id-too-long-to-be-held-inline" for number in range(1_000)]
+    segment = encode_segment(
+        "0", None, [reading(0, home=h) for h in homes], [Event(0, 0, b"")] * 1_000
+    )
+    rows = frames.from_segments([decode_segment(*segment)]).filter(frames.of_home(homes[7]))
+    part, data = encode_part(rows, KEYS, f"{RECENT}part", 1, slice_rows=10)
+    assert zstandard.decompress(data[:-4]).count(b"an-id") == 1
+    assert decode_spans(spans_of([Run([part])], KEYS), [data], KEYS).equals(rows)
