@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import socket
 import subprocess
 import sys
 import tempfile
@@ -37,8 +38,18 @@ def _quick_and_tidy(monkeypatch, tmp_path):
         monkeypatch.setattr(telemetry, f"{name}_EVERY_SECONDS", 0.01)
     monkeypatch.setattr(telemetry, "CLOSE_SECONDS", WAIT_SECONDS)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # The exporters spool there.
+    elsewhere, look_up = [], socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **options):
+        if host != "127.0.0.1":
+            elsewhere.append(host)
+            raise socket.gaierror(f"{host} is not loopback")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     yield
     close_telemetry()
+    assert elsewhere == [], "an exporter's calls to other hosts must be switched off"
 
 
 def close_telemetry():

@@ -1,6 +1,7 @@
 """Application Insights' ingestion endpoint, on loopback, and the metrics that the manual lists."""
 
 import json
+import os
 import re
 import threading
 from collections import Counter
@@ -10,6 +11,10 @@ from pathlib import Path
 from shared.cloud.telemetry import CONNECTION_SETTING
 
 KEY = "InstrumentationKey=12345678-1234-4234-8234-123456789abc"
+_SIDE_CALLS_OFF = [
+    f"APPLICATIONINSIGHTS_{switch}"
+    for switch in ("STATSBEAT_DISABLED_ALL", "CONTROLPLANE_DISABLED", "SDKSTATS_DISABLED")
+]
 
 
 def documented_metrics():
@@ -25,7 +30,8 @@ class Ingestion(ThreadingHTTPServer):
         self.envelopes, self.authorizations = [], []
         self.called, self.answering = threading.Event(), threading.Event()
         self.answering.set()
-        self.environ = {
+        # With the switches, for an app that is loaded with no other environment.
+        self.environ = {name: os.environ[name] for name in _SIDE_CALLS_OFF} | {
             CONNECTION_SETTING: f"{KEY};IngestionEndpoint=http://127.0.0.1:{self.server_port}/"
         }
 

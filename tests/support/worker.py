@@ -37,17 +37,8 @@ def worker_python():
     stamp = venv / hashlib.sha256(requirements.read_bytes() + RUNTIME.encode()).hexdigest()
     if not (stamp.exists() and python.exists()):
         subprocess.run([find_python(), "-m", "venv", "--clear", venv], check=True)
-        install = [
-            python,
-            "-m",
-            "pip",
-            "install",
-            "-q",
-            "--no-compile",
-            "-r",
-            requirements,
-            RUNTIME,
-        ]
+        pip = [python, "-m", "pip", "--disable-pip-version-check", "--quiet"]
+        install = [*pip, "install", "--no-compile", "--requirement", requirements, RUNTIME]
         installed = subprocess.run(install, capture_output=True, text=True)
         if installed.returncode:
             missing(f"the worker's packages could not be installed: {installed.stderr[-500:]}")
