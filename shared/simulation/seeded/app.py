@@ -24,8 +24,15 @@ from shared.simulation.seeded.services import RemoteHub, RemoteStore, RemoteWebh
 TOMBSTONE_SECONDS = 75.0
 """Far shorter than a real hub's, so that tombstones expire during a run."""
 
-LAYOUT = Layout(fan_in=2, step_rows=40, grace_seconds=12, manifest_max_age_seconds=1)
-"""Small, so that a few rollups reach merging and deleting."""
+LAYOUT = Layout(
+    fan_in=2,
+    step_rows=40,
+    filing_seconds=30,
+    settle_seconds=0,
+    grace_seconds=12,
+    manifest_max_age_seconds=1,
+)
+"""Small, so that a few rollups reach merging, filing and deleting."""
 
 _HANDLERS = {
     "aggregates": ("telemetry", ("store_readings",)),
@@ -86,7 +93,7 @@ class HomewatchApp:
         ]
         for consumer in consumers:
             key = consumer.policy, *plan.settings.items()
-            if key not in _policies:  # Reading settings would take a tenth of a run.
+            if key not in _policies:  # Reading settings is slow.
                 _policies[key] = tuned(consumer.policy, plan.settings, consumer.name)
             self.runtime.add(consumer, _policies[key])
 
@@ -103,7 +110,9 @@ class HomewatchApp:
         async def many(jobs: list[Job], batch: Batch) -> None:
             await self._run(jobs, batch.partition, batch.events[0].key, None)
 
-        consumer: Consumer[Job] = Consumer("jobs", hub="jobs", model=Job)
+        consumer: Consumer[Job] = Consumer(
+            "jobs", hub="jobs", model=Job, on_bad_event=shape.on_bad_event
+        )
         options: HandlerOptions[Job] = {"name": "run", "strict_order": shape.strict_order}
         if shape.has_idempotency_key:
             options["idempotency_key"] = lambda job: job.name

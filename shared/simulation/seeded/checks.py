@@ -26,6 +26,9 @@ class LaneCheck:
         self._letters: dict[int, Letter] = {}
         """The latest state of each, by the sequence number of its event."""
         self._missing_page = ""
+        jobs = services.plan.jobs if lane.consumer == "jobs" else None
+        self._strict = jobs is not None and jobs.strict_order
+        self._policy = jobs.on_bad_event if jobs else "dead-letter"
         self._read_letters()
         self._landed: dict[str, list[Call]] = defaultdict(list)
         for call in services.history.calls[lane]:
@@ -88,8 +91,12 @@ class LaneCheck:
             if not (done or kept):
                 unaccounted.append(number)
         gone = total - held if self._hub == "jobs" else 0
-        if len(unaccounted) > counts["expired"] or any(n >= gone for n in unaccounted):
+        bad = sum(bool(sent.flaw) for _, sent in self._log) if self._policy == "drop" else 0
+        excused = [n for n in unaccounted if n < gone or (bad and self._log[n][1].flaw)]
+        if excused != unaccounted or len(excused) > counts["expired"] + counts["dropped"]:
             yield f"events {unaccounted} had no effect, and left no letter"
+        if counts["dropped"] > bad:
+            yield f"{counts['dropped']} events were dropped, and the policy allows {bad}"
         if counts["expired"] > gone:
             yield f"{counts['expired']} events are recorded as expired, but {gone} left the hub"
         for name in (name for name in self._landed if name not in names):
@@ -108,20 +115,17 @@ class LaneCheck:
 
     def _order(self) -> Iterator[str]:
         """Both the first effects of a key are in order, and those that are known to have landed."""
-        jobs = self._services.plan.jobs
-        strict = self._lane.consumer == "jobs" and jobs is not None and jobs.strict_order
         for known_only in False, True:
             previous: dict[str | None, tuple[Moment, str]] = {}
-            for key, name, moment in self._moments(strict=strict, known_only=known_only):
+            for key, name, moment in self._moments(known_only=known_only):
                 if key in previous and moment < previous[key][0]:
                     yield f"{name} took effect at {moment[0]:.3f}, ahead of {previous[key][1]}"
                 previous[key] = max(previous.get(key, (moment, name)), (moment, name))
 
-    def _moments(
-        self, *, strict: bool, known_only: bool
-    ) -> Iterator[tuple[str | None, str, Moment]]:
+    def _moments(self, *, known_only: bool) -> Iterator[tuple[str | None, str, Moment]]:
         """In the order of the log: each event's key, its effect, and when that took place."""
         seen, expired = set(), self._cursor.get("counts", {}).get("expired")
+        strict = self._strict and self._policy != "drop"
         repeats = Counter(n for _, s in self._log for n in s.effects.get(self._lane.handler, ()))
         for event, sent in self._log:
             letter = self._letters.get(event.sequence_number, {})
@@ -130,7 +134,9 @@ class LaneCheck:
                 yield event.key, name, (letter["changed_at"] - EPOCH,)
                 continue
             for name in sent.effects.get(self._lane.handler, ()):
-                gave_up_place = sent.flaw not in ("", "malformed") and not strict
+                gave_up_place = not strict and (
+                    sent.flaw not in ("", "malformed") or (letter and not sent.flaw)
+                )
                 if name in seen or gave_up_place or (expired and repeats[name] > 1):
                     continue
                 seen.add(name)
@@ -146,7 +152,8 @@ class LaneCheck:
 
     def _fair_blame(self) -> Iterator[str]:
         for number, letter in self._letters.items():
-            if not self._log[number][1].flaw:
+            given_up = self._policy == "stop" and letter["error"].startswith("given up by an")
+            if not (self._log[number][1].flaw or given_up):
                 yield f"the good event {number} was dead-lettered: {letter['error']}"
 
     def _read_letters(self) -> None:

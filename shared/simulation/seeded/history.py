@@ -54,10 +54,15 @@ class Call:
     """Orders the calls that landed at the same instant."""
     acknowledged: bool = False
     """The caller saw it succeed."""
+    saved: bool = False
+    """The caller has written the lane's cursor since."""
 
     @property
     def outcome_unknown(self) -> bool:
-        return not self.acknowledged or (self.tenure is not None and self.tenure.lapsed)
+        """G3's exception: a lost reply, a lease that lapsed, or a crash."""
+        if not self.acknowledged:
+            return True
+        return self.tenure.lapsed if self.tenure else self.process.crashed and not self.saved
 
 
 class History:
@@ -92,6 +97,8 @@ class History:
         lane = Lane(*name.removesuffix(".json").split("/")[1:])
         cursor = self.cursors[lane] = msgspec.json.decode(data)
         lease, tenure = cursor.get("lease"), self._tenures.get(lane)
+        for call in self.calls[lane]:
+            call.saved |= call.process is process and call.acknowledged
         if tenure and not (lease and lease["owner"] == tenure.owner):
             ran_out = process is not tenure.process and process.clock() >= tenure.until
             tenure.lapsed = ran_out and tenure.process.troubled_until >= tenure.taken_at

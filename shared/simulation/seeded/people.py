@@ -8,9 +8,9 @@ from typing import Any
 
 from shared.consumer import controls, letters
 from shared.consumer.errors import Unavailable
-from shared.simulation.loop import EPOCH
+from shared.simulation.loop import EPOCH, virtual_now
 from shared.simulation.seeded import figures
-from shared.simulation.seeded.app import HomewatchApp
+from shared.simulation.seeded.app import HomewatchApp, hubs_by_lane
 from shared.simulation.seeded.host import Host
 from shared.simulation.seeded.network import LATE_SECONDS
 from shared.simulation.seeded.plan import Incident
@@ -50,6 +50,12 @@ class Operator:
             await letters.discard(self._runtime, letters.Query(consumer="jobs", ids=hopeless))
             await letters.redrive(self._runtime, query)
 
+    async def give_up(self) -> None:
+        """So does a partition that its policy has stopped."""
+        self._history.note("operator", "jobs", "gives up on the events that stopped it")
+        with suppress(Unavailable):
+            await controls.give_up(self._runtime, "jobs")
+
     async def _act(
         self, action: Callable[[Incident, Random], Awaitable[None]], incident: Incident
     ) -> None:
@@ -74,8 +80,12 @@ class Operator:
     async def _rewind(self, _: Incident, random: Random) -> None:
         consumer = random.choice(list(self._runtime.consumers))
         self._history.fault("rewind", "operator", consumer)
+        start = controls.at_start(self._runtime, consumer)
+        # Where there is no cursor yet, a rewind says where to begin, and earlier events are left.
+        lanes = hubs_by_lane(self._services.plan)
+        if len(self._history.cursors) == len(lanes) and random.random() < 0.5:
+            start = controls.at_time(self._runtime, consumer, virtual_now() - random.uniform(0, 30))
         with suppress(Unavailable):
-            start = controls.at_start(self._runtime, consumer)
             await controls.rewind(self._runtime, consumer, start, skip=False)
 
     async def _redrive(self, _: Incident, random: Random) -> None:
@@ -104,5 +114,5 @@ class Operator:
             await asyncio.sleep(random.uniform(0, 0.2))
             await host.invoke(random.randrange(len(host.workers)), "aggregates", function)
 
-        self._history.fault("rollup race", "host", "aggregates")
+        self._history.fault("rollup", "host", "aggregates")
         await asyncio.gather(*map(soon, [read, roll_up, roll_up][: random.choice((2, 3))]))

@@ -1,8 +1,11 @@
 """What a seed chooses before its run starts: the shape of the app, and every fault."""
 
 from random import Random
+from typing import get_args
 
 from msgspec import Struct
+
+from shared.consumer.policy import OnBadEvent
 
 STORM_SECONDS = 60.0
 """Events are sent and faults begin during this time."""
@@ -86,6 +89,7 @@ class Jobs(Struct, frozen=True, kw_only=True):
     takes_batches: bool
     strict_order: bool
     has_idempotency_key: bool
+    on_bad_event: OnBadEvent
     poison: str | None
     """What one job does each time: `fails` for no known cause, `kills` or `hangs` the worker."""
 
@@ -133,6 +137,7 @@ def _jobs(random: Random) -> Jobs:
         takes_batches=random.random() < 0.4,
         strict_order=random.random() < 0.5,
         has_idempotency_key=random.random() < 0.5,
+        on_bad_event=random.choices(get_args(OnBadEvent), (4, 1, 1))[0],
         poison=random.choices((None, "fails", "kills", "hangs"), (12, 4, 3, 1))[0],
     )
 

@@ -35,7 +35,7 @@ class Process:
         assert isinstance(loop, ProcessLoop)
         self.name, self.machine = name, machine
         self.death: asyncio.Future[None] = loop.create_future()
-        self.running = True
+        self.running, self.crashed = True, False
         self.troubled_until = -math.inf
         """The end of the latest fault that could keep it from renewing a lease."""
         self.held: list[Callable[[], object]] = []
@@ -66,7 +66,7 @@ class Process:
 
     def die(self) -> None:
         if not self.death.done():
-            self.running, self.troubled_until = False, math.inf
+            self.running, self.crashed, self.troubled_until = False, True, math.inf
             self.death.set_result(None)
 
     def freeze(self, seconds: float) -> None:
@@ -77,7 +77,8 @@ class Process:
 
     def bury(self) -> None:
         """After the verdict: let its tasks unwind, when they are cancelled."""
-        self.die()
+        if not self.death.done():
+            self.death.set_result(None)
         self.disarm()
         self._release()
 

@@ -141,13 +141,16 @@ class _Trial:
         )
 
     async def _help_jobs(self) -> None:
-        """The two cases that the design leaves to others: strict order, and a lone suspect."""
+        """What the design leaves to others: a lone suspect, a stop, and strict order."""
         jobs = self._plan.jobs
         cursors = [cursor for lane, cursor in self._history.cursors.items() if lane[0] == "jobs"]
         waiting = [entry for cursor in cursors for entry in cursor.get("waiting", ())]
         if jobs and jobs.poison == "fails" and any(entry.get("suspect") for entry in waiting):
             now = self._history.now()
             self.services.enqueue(job(now, f"witness-{now:.0f}", f"witness-{now:.0f}"))
+        stops = jobs and jobs.on_bad_event == "stop"
+        if stops and any(cursor.get("stopped") for cursor in cursors):
+            await self._operator.give_up()
         if any(cursor.get("blocked") for cursor in cursors):
             await self._operator.unblock()
 

@@ -71,6 +71,9 @@ def _homes(random: Random, modes: dict[str, list[tuple[float, str]]]) -> list[Se
         past.append((EPOCH + at if at else EPOCH - 3_000, mode))
         record = {"mode": mode, "mode_since": _iso(past[-1][0]), "mode_history": history}
         sent.append(Sent(at=at, hub="homes", event=Outgoing(_json(record), home), mode=mode))
+    if random.random() < 0.2:
+        bad = Outgoing(_json({"mode": "armed"}), "misspelt")
+        sent.append(Sent(at=_times(random, 1)[0], hub="homes", event=bad, flaw="malformed"))
     return sent
 
 

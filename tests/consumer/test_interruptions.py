@@ -1,0 +1,81 @@
+"""Steps that run out of time, or that time overtakes. The simulation found each of these."""
+
+import asyncio
+
+import pytest
+
+from shared.consumer import Unavailable
+from tests.support.consumers import Rig
+
+
+def hang(rig, method, prefix, seconds):
+    """Make the store slow to answer one kind of request, until the returned list is cleared."""
+    request, active = getattr(rig.store, method), [True]
+
+    async def slow(name, *arguments, **options):
+        if active and name.startswith(prefix):
+            await asyncio.sleep(seconds)
+        return await request(name, *arguments, **options)
+
+    setattr(rig.store, method, slow)
+    return active
+
+
+def test_an_event_that_falls_due_as_a_step_begins_is_not_overtaken():
+    rig = Rig(settings={"HOMEWATCH_RETRY_ATTEMPTS": "1"})
+    rig.fail(RuntimeError("down"), times=1)
+    rig.jobs([1], key=lambda n: "same")
+    rig.wait(rig.offer(0, 1))
+    rig.jobs([2], key=lambda n: "same")
+    rig.wait(asyncio.sleep(14))
+    rig.jobs([3], key=lambda n: "same")
+    read = rig.hub.read
+
+    async def slow_read(*arguments, **options):
+        await asyncio.sleep(2)
+        return await read(*arguments, **options)
+
+    rig.hub.read = slow_read
+    rig.wait(rig.offer(2, 3))
+    rig.run(60)
+    assert rig.done == [1, 2, 3]
+
+
+def test_a_batch_is_halved_even_if_each_failure_takes_a_whole_step():
+    async def work(jobs, batch):
+        if any(job.n == 5 for job in jobs):
+            await asyncio.sleep(3_600)
+
+    rig = Rig(batches=True, work=work)
+    rig.jobs(range(8))
+    rig.run(300)
+    assert sorted(rig.done) == [0, 1, 2, 3, 4, 6, 7]
+
+
+def test_a_step_that_is_cancelled_remembers_the_calls_that_finished():
+    async def work(job, delivery):
+        await asyncio.sleep(job.n)
+
+    rig = Rig(work=work)
+    rig.jobs([1, 5])
+    with pytest.raises(TimeoutError):
+        rig.wait(asyncio.wait_for(rig.offer(0, 2), 3))
+    rig.run(60)
+    assert rig.done == [1, 5]
+
+
+@pytest.mark.parametrize("batches", [False, True])
+def test_a_probe_is_not_repeated_if_closing_the_breaker_outlasts_the_function(batches):
+    async def work(*_):
+        hanging.append(True)
+
+    rig = Rig(batches=batches, work=work)
+    hanging = hang(rig, "put", "breakers/", 3_600)
+    hanging.clear()
+    rig.fail(Unavailable("down"), times=4)
+    rig.jobs([1])
+    with pytest.raises(TimeoutError):
+        rig.run(60)
+    hanging.clear()
+    rig.run(60)
+    assert rig.done == [1]

@@ -1,0 +1,101 @@
+"""The guarantees under a fixed set of seeds, and the command that runs them."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from msgspec import structs
+
+from shared.consumer.keys import KeyWindow
+from shared.simulation.seeded import plain
+from shared.simulation.seeded.plain import run_plain
+from shared.simulation.seeded.plan import INCIDENTS, SERVICE_FAULTS, make_plan
+from shared.simulation.seeded.trial import Tally, run_seed
+from tests.support.cli import cli  # noqa: F401
+
+
+def test_a_few_seeds_pass_and_replay_exactly():
+    verdicts = [run_seed(seed) for seed in (0, 1, 2, 0)]
+    assert [verdict.violations for verdict in verdicts] == [[]] * 4
+    assert verdicts[0] == verdicts[3]
+    assert len({verdict.fingerprint for verdict in verdicts}) == 3
+
+
+@pytest.mark.slow
+def test_the_fixed_set_passes_and_meets_every_kind_of_fault():
+    faults = Counter()
+    for seed in range(300):
+        verdict = run_seed(seed)
+        assert verdict.violations == [], f"seed {seed}"
+        faults.update(verdict.faults)
+    kinds = {f"{service}: {kind}" for service, kinds in SERVICE_FAULTS.items() for kind in kinds}
+    kinds |= {*INCIDENTS, "skipped batch", "clock skew", "repeat from a producer"}
+    kinds |= {"event that kills the worker", "event that hangs the worker", "function timeout"}
+    assert kinds <= set(faults)
+
+
+@pytest.mark.slow
+def test_a_seed_replays_in_another_process_whatever_ran_before():
+    def fingerprints(seeds, hash_seed, threads):
+        code = (
+            "from shared.simulation.seeded.trial import run_seed\n"
+            f"for seed in {seeds}: print(seed, run_seed(seed).fingerprint)"
+        )
+        env = os.environ | {"PYTHONHASHSEED": hash_seed, "POLARS_MAX_THREADS": threads}
+        return sorted(subprocess.check_output([sys.executable, "-c", code], env=env).splitlines())
+
+    forwards = fingerprints(range(30), "1", "1")
+    assert len(forwards) == 30
+    assert forwards == fingerprints(range(30)[::-1], "2", "4")
+
+
+def test_a_failure_prints_its_seed_and_trace_and_the_seed_repeats_it(cli, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(KeyWindow, "__contains__", lambda self, key: False)
+    *failures, summary = cli("simulate", "--first-seed", 3, "--seeds", 2, "--json", code=1).json
+    assert (summary["seeds"], summary["failed"]) == (2, len(failures))
+    first = failures[0]
+    assert first["violations"][0].startswith("G3: ")
+    again = cli("simulate", "--first-seed", first["seed"], "--seeds", 1, code=1).stdout
+    assert f"Seed {first['seed']} failed" in again
+    assert all(line in again for line in (*first["trace"], first["violations"][0]))
+
+
+@pytest.mark.slow
+def test_processes_share_the_seeds_and_change_no_result(cli):  # noqa: F811
+    arguments = "simulate", "--seeds", 12, "--compare", "--json"
+    *rows, summary = alone = cli(*arguments).json
+    assert cli(*arguments, "--jobs", 2).json == alone
+    assert (summary["seeds"], summary["failed"]) == (12, 0)
+    assert summary["faults"] == sum(summary["by_kind"].values()) > 0
+    assert len({row["events"] for row in rows}) == 1
+    ours = rows[-1]
+    assert ours["function"] == "Homewatch"
+    assert ours["lost"] == ours["counted_twice"] == ours["stalled_partitions"] == 0
+
+
+def test_a_plain_function_either_loses_events_or_stalls():
+    lossy, stalling, careful = (
+        [run_plain(seed, variant) for seed in range(6)]
+        for variant in (
+            "plain, no retry",
+            "plain, endless retry",
+            "plain, endless retry, skips malformed",
+        )
+    )
+    assert any(tally.lost for tally in lossy)
+    assert not any(tally.stalled_partitions for tally in lossy + careful)
+    assert any(tally.stalled_partitions for tally in stalling)
+    assert not any(tally.lost for tally in stalling + careful)
+
+
+def test_with_no_fault_a_plain_function_is_exact(monkeypatch):
+    def calm(seed):
+        return structs.replace(make_plan(seed), outages=[], incidents=[])
+
+    monkeypatch.setattr(plain, "make_plan", calm)
+    for seed in range(6):
+        tally = run_plain(seed, "plain, no retry, skips malformed")
+        assert tally == Tally(events=tally.events)
+        assert tally.events
