@@ -118,7 +118,7 @@ class Sheet:
                 first_line, line = line + 1, self._header_line + reader.line_num
                 cells = list(map(strip, row))
                 if len(cells) != width:
-                    if len(cells) < width and cells and cells[0].startswith("#"):
+                    if len(cells) < width and cells and cells[0].startswith(("#", "```")):
                         continue
                     while len(cells) > width and not cells[-1]:
                         cells.pop()

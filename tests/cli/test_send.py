@@ -159,3 +159,8 @@ def test_a_hub_named_telemetry_takes_any_columns_in_an_app_with_no_homes(cli):
     result = cli("send", cli.write("in.csv", "pump,rpm\np1,900\n"))
     assert "dead-lettered" not in result.stderr
     assert '{"pump":"p1","rpm":900}' in cli("tail", "telemetry").stdout
+
+
+def test_a_markdown_fence_around_a_table_is_no_row(cli):
+    cli("send", cli.write("in.csv", f"```csv\n{HEADER}h,s,t,1,1\n```\n"))
+    assert [event["key"] for event in sent(cli)] == ["h"]
