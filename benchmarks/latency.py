@@ -28,7 +28,7 @@ from shared.consumer.status import read_status
 from shared.simulation.fleet import Fleet, Report, Sensor
 
 TICKS_A_MINUTE = 600
-PROBES_A_SECOND = 2
+PROBES_A_SECOND = 1
 POLL_SECONDS = 0.5
 GIVE_UP_SECONDS = 120
 

@@ -16,7 +16,7 @@ _MAGIC = b"HWKEYS"
 _CHUNK_KEYS = 4_096
 _CHUNKS_PER_WINDOW = 16
 _PARALLEL_READS = 16
-_BUCKETS = 1 << 15
+_BUCKETS = 1 << 16
 
 _new_hasher = blake2b(digest_size=DIGEST_BYTES).copy  # A third faster than making one.
 
@@ -38,7 +38,7 @@ class KeyWindow:
         self._forgotten: list[str] = []
 
     def __contains__(self, key: bytes) -> bool:
-        return self._buckets[key[0] << 7 | key[1] >> 1].rfind(key) >= 0  # Twice as fast as `in`.
+        return self._buckets[key[0] << 8 | key[1]].rfind(key) >= 0  # Twice as fast as `in`.
 
     async def load(self, cursor: Cursor, now: float) -> None:
         """Hold the keys of `cursor`, less those that have left the window."""
@@ -91,7 +91,7 @@ class KeyWindow:
             total -= chunk.count
             keys, buckets = self._chunks.pop(chunk.name), self._buckets
             for high, low in zip(keys[::DIGEST_BYTES], keys[1::DIGEST_BYTES], strict=True):
-                index = high << 7 | low >> 1
+                index = high << 8 | low
                 buckets[index] = buckets[index][DIGEST_BYTES:]
             self._forgotten.append(chunk.name)
         if not chunks and cursor.recent_keys and cursor.recent_keys_span[1] < oldest:
@@ -100,7 +100,7 @@ class KeyWindow:
     def _index(self, keys: Iterable[bytes]) -> None:
         buckets = self._buckets
         for key in keys:
-            buckets[key[0] << 7 | key[1] >> 1] += key
+            buckets[key[0] << 8 | key[1]] += key
 
     async def _read(self, name: str) -> None:
         blob = await self._store.get(name)

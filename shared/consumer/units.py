@@ -31,7 +31,7 @@ class Unit(Struct):
     """One event during one step."""
 
     waiting: Waiting
-    items: list[Item]
+    items: Sequence[Item]
     flaw: Exception | None = None
     """What decoding or choosing raised. If that is `BadEvent`, the items are the good part."""
     outcome: Outcome | None = None
@@ -100,28 +100,27 @@ def choose(scope: Scope, found: Scan) -> Scan | None:
 
 def open_unit(scope: Scope, waiting: Waiting, readable: Readable) -> Unit:
     """Decode one event. An error in a user's own function stays with that event."""
-    unit, handler, order_key = Unit(waiting, []), scope.handler, scope.consumer.order_key
-    event = waiting.event
+    handler, consumer, event = scope.handler, scope.consumer, waiting.event
+    flaw, items = None, []
     waiting.order_key = waiting.order_key or event.key or default_order_key(event)
     try:
         try:
             if isinstance(readable, BadEvent):
                 raise readable
-            values = scope.consumer.decode(readable)
+            values = consumer.decode(readable)
         except BadEvent as error:
-            unit.flaw, values = _bare(error), error.keep
-        if order_key and values and (named := _text(order_key(values[0]))):
+            flaw, values = _bare(error), error.keep
+        if consumer.order_key and values and (named := _text(consumer.order_key(values[0]))):
             waiting.order_key = named
-        for index in range(waiting.values_done, len(values)):
-            value = values[index]
-            if handler.when is None or handler.when(value):
+        for index, value in enumerate(values):
+            if index >= waiting.values_done and (handler.when is None or handler.when(value)):
                 key = handler.idempotency_key(value) if handler.idempotency_key else None
                 key = key or None if type(key) is str else _text(key)
                 at = handler.happened_at(value) if handler.happened_at else event.enqueued_at
-                unit.items.append(Item(index, value, key, digest(key) if key else None, at))
+                items.append(Item(index, value, key, digest(key) if key else None, at))
     except Exception as error:
-        unit.flaw, unit.items = error, []
-    return unit
+        return Unit(waiting, (), error)
+    return Unit(waiting, tuple(items), flaw)  # The garbage collector looks at such a tuple once.
 
 
 def default_order_key(event: Event) -> str:

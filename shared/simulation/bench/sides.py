@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import defaultdict
 from collections.abc import Coroutine
 from random import Random
@@ -31,13 +32,10 @@ class HomewatchSide(Contender):
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self._loop = loop or VirtualLoop()
-        self._started_at = self._loop.time()
+        self.clock = self._loop.wall_clock if isinstance(self._loop, VirtualLoop) else time.time
         self._random = Random(0)
         self.store = MemoryStore(self.clock)
         self.hubs: dict[str, MemoryHub] = defaultdict(lambda: MemoryHub(lambda: EPOCH))
-
-    def clock(self) -> float:
-        return EPOCH + self._loop.time() - self._started_at
 
     def start(self, consumer: Consumer[Any], policy: Policy | None = None) -> None:
         """Run this consumer from now on, as a new process would."""
