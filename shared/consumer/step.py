@@ -48,9 +48,14 @@ class Step:
             await self._run_batches(runnable, failure)
         else:
             await self._run_keys(runnable)
-        if stop_at is not None and stop_at.flaw is not None:
+        if stop_at is not None and stop_at.flaw is not None and self._has_turn(stop_at, runnable):
             self._reject(stop_at, stop_at.flaw)
             self._finish(stop_at)
+
+    def _has_turn(self, unit: Unit, earlier: list[Unit]) -> bool:
+        """Under strict order a key has one letter at most, and nothing waits ahead of it."""
+        behind = self._closed.union(u.waiting.order_key for u in earlier if u.outcome is None)
+        return not self._scope.handler.strict_order or unit.waiting.order_key not in behind
 
     async def _run_keys(self, units: list[Unit]) -> None:
         by_key: dict[str, list[Unit]] = {}
@@ -109,19 +114,22 @@ class Step:
             await self._run_batch([probe])
             units = [unit for unit in units if unit is not probe]
         together: list[Unit] = []
+        strict, keys = self._scope.handler.strict_order, set[str]()
         for unit in units:
             # A flaw or a suspect goes alone, so that it neither fails nor overtakes the others.
-            flawed = unit.flaw and (self._scope.handler.strict_order or not unit.items)
+            flawed = unit.flaw and (strict or not unit.items)
             if flawed or unit.waiting.suspect:
                 await self._run_batch(together)
                 await self._run_batch([unit])
-                together, failure = [], None
+                together, keys, failure = [], set(), None
                 continue
-            limit = unit.waiting.batch_limit
-            if together and (limit != together[0].waiting.batch_limit or limit == len(together)):
+            limit, key = unit.waiting.batch_limit, unit.waiting.order_key
+            full = together and (limit != together[0].waiting.batch_limit or limit == len(together))
+            if full or (strict and key in keys):  # The handler may reject the key's earlier event.
                 await self._run_batch(together)
-                together = []
+                together, keys = [], set()
             together.append(unit)
+            keys.add(key)
         await self._run_batch(together, failure)
 
     async def _run_batch(self, units: list[Unit], failure: Failure | None = None) -> None:

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from shared.consumer import BadEvent, Unavailable, letters
+from shared.consumer import BadEvent, Unavailable, controls, letters
 from shared.consumer.letters import Query
 from shared.simulation.memory import MAX_EVENT_BYTES
 from tests.support.consumers import Rig
@@ -195,3 +195,31 @@ def test_at_the_cap_on_parked_events_the_partition_waits_and_loses_nothing():
     rig.redrive(body=b'{"n": -1}')
     rig.run(60)
     assert rig.done == list(range(-1, 10))
+
+
+@pytest.mark.parametrize("batches", [False, True])
+def test_under_strict_order_a_bad_event_stops_its_partition_only_in_its_turn(batches):
+    rig = Rig(batches=batches, strict_order=True, declare={"on_bad_event": "stop"})
+    rig.send(b"first", key="A")
+    rig.run(30)
+    rig.wait(controls.give_up(rig.runtime, "jobs"))
+    for body, key in ({"n": 1}, "A"), (b"second", "A"), ({"n": 2}, "B"):
+        rig.send(body, key=key)
+    rig.run(30)
+    assert (rig.done, rig.status().partitions[0].stopped) == ([2], False)
+    rig.wait(letters.discard(rig.runtime, Query()))
+    rig.run(30)
+    assert rig.done == [2, 1]
+    assert rig.status().partitions[0].stopped
+
+
+def test_under_strict_order_nothing_passes_a_value_that_its_batch_rejects():
+    async def work(jobs, batch):
+        for index, job in enumerate(jobs):
+            if job.n in (0, 2):
+                batch.reject(index, "no")
+
+    rig = Rig(batches=True, strict_order=True, work=work)
+    rig.jobs(range(6), key=lambda n: "AB"[n % 2])
+    rig.run(30)
+    assert (rig.done, len(rig.letters), rig.lag) == ([0, 1, 3, 5], 1, 2)
