@@ -137,9 +137,10 @@ class LaneCheck:
                 gave_up_place = not strict and (
                     sent.flaw not in ("", "malformed") or (letter and not sent.flaw)
                 )
-                if name in seen or gave_up_place or (expired and repeats[name] > 1):
-                    continue
+                is_repeat = name in seen
                 seen.add(name)
+                if is_repeat or gave_up_place or (expired and repeats[name] > 1):
+                    continue
                 moments = [
                     (call.landed_at or 0.0, call.serial, call.names.index(name))
                     for call in self._landed.get(name, ())

@@ -148,6 +148,10 @@ class _Trial:
         if jobs and jobs.poison == "fails" and any(entry.get("suspect") for entry in waiting):
             now = self._history.now()
             self.services.enqueue(job(now, f"witness-{now:.0f}", f"witness-{now:.0f}"))
+            cap = int(self._plan.settings["HOMEWATCH_MAX_WAITING_EVENTS"])
+            full = any(len(cursor.get("waiting", ())) >= cap for cursor in cursors)
+            if full and now > self._plan.calm_at + CALM_SECONDS / 2:
+                await self._operator.give_up()  # A full partition reads no witness.
         stops = jobs and jobs.on_bad_event == "stop"
         if stops and any(cursor.get("stopped") for cursor in cursors):
             await self._operator.give_up()
