@@ -15,7 +15,7 @@ from shared.homes.archive.segments import Columns, encode_columns
 from shared.simulation.fleet import SENSORS, Fleet
 
 PARTITIONS = 16
-BATCHES_A_MINUTE = 40
+BATCHES_A_MINUTE = 38
 """In each partition, at the `maxWaitTime` that is shipped."""
 FILING_MINUTE = 5
 WATCHED_HOMES = 1_000

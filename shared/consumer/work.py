@@ -188,9 +188,7 @@ class Work:
             cursor.add_note(Note("stopped", now, step.stopped))
             log.error("%s has stopped: %s", ledger.lane, step.stopped)
         ledger.dirty = True
-        ledger.urgent |= (
-            cursor.waiting != before[1] or stretch.caught_up or scope.consumer.compacted
-        )
+        ledger.urgent |= cursor.waiting != before[1] or stretch.caught_up
         metrics = scope.world.metrics
         for outcome, amount in counts.items():
             metrics.count("events", amount, scope.labels | {"outcome": outcome})

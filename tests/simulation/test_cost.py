@@ -1,7 +1,9 @@
 import pytest
 
+from shared.cloud.host_settings import read_host_settings
+from shared.embedded.app import installed_folder
 from shared.simulation.cost import price
-from shared.simulation.cost_usage import Usage
+from shared.simulation.cost_usage import Usage, count_usage
 from tests.support.cli import cli  # noqa: F401
 
 USAGE = Usage(
@@ -40,3 +42,9 @@ def test_the_requests_of_every_function_and_of_the_host_are_counted(cli):  # noq
     ours = sum(line["usd"] for line in lines if line["group"] != "blob_per_home")
     assert summary["total_usd"] == pytest.approx(ours, abs=0.01)
     assert not cli.data.exists()
+
+
+@pytest.mark.slow
+def test_the_whole_fleets_storage_requests_cost_under_300_dollars():
+    usage = count_usage(100_000, read_host_settings(installed_folder(), {}))
+    assert 150 < price(100_000, usage, {}).usd("requests") < 300

@@ -13,7 +13,7 @@ from shared.simulation.fleet import DOOR, SMOKE, Fleet, Household, Report
 from shared.simulation.loop import EPOCH
 
 PARTITIONS = 16
-BATCH_SECONDS = 1.5
+BATCH_SECONDS = 1.6
 BATCH_EVENTS = 2_000
 """As in `host.json`."""
 
