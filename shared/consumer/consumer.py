@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, get_args
 
 from shared.consumer.decoding import Decode, model_decoder
@@ -71,7 +72,7 @@ class Consumer(Generic[T]):
         name: str,
         *,
         hub: str,
-        model: type[T] | Any = bytes,
+        model: type[T] | UnionType = bytes,  # type: ignore[assignment]
         decode: Decode[T] | None = None,
         avro_schema: Mapping[str, Any] | None = None,
         order_key: Callable[[T], object] | None = None,
