@@ -92,12 +92,12 @@ async def redrive(
     found = await _open_by_lane(runtime, query)
     capped = [x for letters in found.values() for x in letters if x.rounds >= max_rounds]
     found = {lane: [x for x in xs if x.rounds < max_rounds] for lane, xs in found.items()}
-    total, now = sum(map(len, found.values())), runtime.world.clock()
+    total = sum(map(len, found.values()))
 
     def request(lane: Lane, cursor: Cursor, letters: list[Letter]) -> None:
         changes: dict[str, Any] = {
             "state": "redriving",
-            "changed_at": now,
+            "changed_at": runtime.world.clock(),
             "note": "redrive requested",
         }
         if body is not None:
@@ -113,9 +113,9 @@ async def discard(
     runtime: Runtime, query: Query, *, note: str = "", dry_run: bool = False
 ) -> Changed:
     """Close the matching open letters, and release what is parked behind them."""
-    now = runtime.world.clock()
 
     def close(lane: Lane, cursor: Cursor, letters: list[Letter]) -> None:
+        now = runtime.world.clock()
         page = [structs.replace(x, state="discarded", changed_at=now, note=note) for x in letters]
         lane.ledger.add_page(cursor, page)
         ids = {letter.id for letter in letters}

@@ -23,6 +23,11 @@ def test_a_few_seeds_pass_and_replay_exactly():
     assert len({verdict.fingerprint for verdict in verdicts}) == 3
 
 
+@pytest.mark.parametrize("seed", [48, 746, 1485, 2149, 2258])
+def test_seeds_with_rare_races_between_the_operator_and_a_key_pass(seed):
+    assert run_seed(seed).violations == []
+
+
 @pytest.mark.slow
 def test_the_fixed_set_passes_and_meets_every_kind_of_fault():
     faults = Counter()
