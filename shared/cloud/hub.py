@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 from shared.cloud.connections import HubConnection
 from shared.cloud.lanes import Lanes
 from shared.consumer.errors import Unavailable
+from shared.consumer.locks import all_or_first_error
 from shared.consumer.partitioning import partition_index
 from shared.consumer.ports import Event, HubInfo, Outgoing, PartitionInfo
 
@@ -133,14 +134,10 @@ class AzureHub:
                 lambda line: line.producer().create_batch().max_size_in_bytes,
             )
         shares = await self._route(events, partition)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for (target, lane), share in shares.items():
-                    batches = _batches(share, target, self._limit_bytes)
-                    tasks.create_task(self._send_all(("send", target, lane), batches))
-        except ExceptionGroup as failures:
-            failure = failures.exceptions[0]
-            raise failure from failure.__cause__
+        await all_or_first_error(
+            self._send_all(("send", target, lane), _batches(share, target, self._limit_bytes))
+            for (target, lane), share in shares.items()
+        )
 
     async def probe(self, partition: str, *, group: str) -> None:
         """Raise `Unavailable`, in the service's words, if a read in this group would be refused."""

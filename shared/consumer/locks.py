@@ -1,9 +1,9 @@
 """Coordination between the tasks of one process."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -55,3 +55,20 @@ async def finish_all(work: Iterable[Awaitable[T]]) -> list[T]:
             raise result
         results.append(result)
     return results
+
+
+async def all_or_first_error(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first error ends the rest. Before 3.13, a `TaskGroup` that fails can lose a cancel."""
+    tasks = list(map(asyncio.create_task, work))
+    try:
+        if tasks:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        ended = [task for task in tasks if task.done()]
+    finally:
+        if running := [task for task in tasks if task.cancel()]:
+            await asyncio.gather(*running, return_exceptions=True)
+        for task in tasks:
+            if task.done() and not task.cancelled():
+                task.exception()  # Or the loop would log each error that is not raised.
+    for task in ended:
+        task.result()

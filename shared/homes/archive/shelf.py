@@ -1,6 +1,5 @@
 """The archive's requests to the blob store, and what it remembers of the answers."""
 
-import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from shared.consumer.errors import StoredDataError
+from shared.consumer.locks import all_or_first_error
 from shared.consumer.ports import Blob, BlobStore, Clock
 from shared.consumer.stored import damaged
 from shared.homes.archive import manifest as documents
@@ -180,12 +180,5 @@ async def each(request: Callable[[A], Awaitable[T]], items: Sequence[A]) -> list
         for index, item in waiting:
             results[index] = await request(item)
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(len(items), _CONCURRENT_REQUESTS)):
-                group.create_task(work())
-    except BaseExceptionGroup as failures:
-        first = failures.exceptions[0]
-    else:
-        return [results[index] for index in range(len(items))]
-    raise first
+    await all_or_first_error(work() for _ in range(min(len(items), _CONCURRENT_REQUESTS)))
+    return [results[index] for index in range(len(items))]

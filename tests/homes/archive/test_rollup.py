@@ -16,7 +16,7 @@ from shared.homes.archive import Layout, RolledUp, frames
 from shared.homes.archive.manifest import KEYS, RECENT, Run
 from shared.homes.archive.parts import decode_spans, encode_part
 from shared.homes.archive.segments import decode_segment, encode_segment
-from shared.homes.archive.shelf import spans_of
+from shared.homes.archive.shelf import MissingBlob, each, spans_of
 from shared.simulation.loop import EPOCH, run_virtually, virtual_now
 from shared.simulation.reference import reference_hourly
 from tests.support.archives import (
@@ -265,3 +265,17 @@ def test_a_recent_slice_holds_no_text_of_other_rows():
     part, data = encode_part(rows, KEYS, f"{RECENT}part", 1, slice_rows=10)
     assert zstandard.decompress(data[:-4]).count(b"an-id") == 1
     assert decode_spans(spans_of([Run([part])], KEYS), [data], KEYS).equals(rows)
+
+
+def test_a_cancellation_is_not_lost_to_a_request_that_fails_at_the_same_moment():
+    async def main():
+        async def request(_):
+            await asyncio.sleep(1)
+            reading.cancel()
+            raise MissingBlob("gone")
+
+        reading = asyncio.create_task(each(request, [1, 2]))
+        await asyncio.wait([reading])
+        return reading.cancelled()
+
+    assert run_virtually(main())
