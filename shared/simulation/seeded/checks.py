@@ -127,8 +127,11 @@ class LaneCheck:
         seen, expired = set(), self._cursor.get("counts", {}).get("expired")
         strict = self._strict and self._policy != "drop"
         repeats = Counter(n for _, s in self._log for n in s.effects.get(self._lane.handler, ()))
+        gone = len(self._log) - len(self._services.hubs[self._hub].events[self._lane.partition])
         for event, sent in self._log:
             letter = self._letters.get(event.sequence_number, {})
+            # A call of unknown outcome is not repeated once its event has expired.
+            may_land_late = known_only or (expired and event.sequence_number < gone)
             if strict and letter.get("state") == "discarded" and not known_only:
                 name = f"the discard of event {event.sequence_number}"
                 yield event.key, name, (letter["changed_at"] - EPOCH,)
@@ -144,7 +147,7 @@ class LaneCheck:
                 moments = [
                     (call.landed_at or 0.0, call.serial, call.names.index(name))
                     for call in self._landed.get(name, ())
-                    if not (known_only and call.outcome_unknown)
+                    if not (may_land_late and call.outcome_unknown)
                 ]
                 if moments:
                     yield event.key, name, min(moments)
