@@ -10,6 +10,7 @@ import os
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from tempfile import TemporaryDirectory
 
 from benchmarks.history import FILING_MINUTE, History
@@ -21,7 +22,12 @@ from shared.simulation.fleet import SENSORS
 START_MINUTE = 1_772_323_200 // 60
 
 
-async def measure(store: EmbeddedStore, homes: int, minutes: int) -> dict[str, object]:
+def write_minute(folder: str, homes: int, minute: int) -> None:
+    asyncio.run(History(EmbeddedStore(folder, "archive"), minute).add_minute(homes))
+
+
+async def measure(folder: str, homes: int, minutes: int) -> dict[str, object]:
+    store = EmbeddedStore(folder, "archive")
     history, seconds, peaks_mb = History(store, START_MINUTE), 0.0, []
 
     async def roll_up() -> None:
@@ -32,9 +38,11 @@ async def measure(store: EmbeddedStore, homes: int, minutes: int) -> dict[str, o
         if history.minute % 60 == FILING_MINUTE and history.minute > START_MINUTE + 60:
             peaks_mb.append(peak_mb(resource.getrusage(resource.RUSAGE_SELF)))
 
-    for _ in range(minutes):
-        await history.add_minute(homes)
-        await roll_up()
+    with ProcessPoolExecutor(1, get_context("spawn")) as fleet:  # Its memory is not the rollup's.
+        for _ in range(minutes):
+            fleet.submit(write_minute, folder, homes, history.minute).result()
+            history.minute += 1
+            await roll_up()
     history.minute += -history.minute % 60 + FILING_MINUTE
     await roll_up()
     readings = homes * len(SENSORS) * minutes
@@ -53,7 +61,7 @@ async def measure(store: EmbeddedStore, homes: int, minutes: int) -> dict[str, o
 
 def run(homes: int, minutes: int) -> dict[str, object]:
     with TemporaryDirectory() as folder:
-        return asyncio.run(measure(EmbeddedStore(folder, "archive"), homes, minutes))
+        return asyncio.run(measure(folder, homes, minutes))
 
 
 def main() -> None:
