@@ -1,5 +1,7 @@
 """The guarantees under a fixed set of seeds, and the command that runs them."""
 
+import asyncio
+import gc
 import os
 import subprocess
 import sys
@@ -12,7 +14,8 @@ from shared.consumer.keys import KeyWindow
 from shared.simulation.seeded import plain
 from shared.simulation.seeded.plain import run_plain
 from shared.simulation.seeded.plan import INCIDENTS, SERVICE_FAULTS, make_plan
-from shared.simulation.seeded.trial import Tally, run_seed
+from shared.simulation.seeded.processes import Process
+from shared.simulation.seeded.trial import Tally, run_quietly, run_seed
 from tests.support.cli import cli  # noqa: F401
 
 
@@ -26,6 +29,27 @@ def test_a_few_seeds_pass_and_replay_exactly():
 @pytest.mark.parametrize("seed", [48, 746, 1485, 2149, 2258, 2956, 8259])
 def test_seeds_that_meet_a_rare_race_pass(seed):
     assert run_seed(seed).violations == []
+
+
+def test_a_dead_process_runs_no_finally_when_garbage_is_collected():
+    unwound = []
+
+    async def stuck():
+        try:
+            await asyncio.get_running_loop().create_future()
+        finally:
+            unwound.append(True)
+
+    async def main():
+        process = Process("worker", 0)
+        process.start(stuck())
+        await asyncio.sleep(1)
+        process.die()
+        gc.collect()
+        process.bury()
+        return list(unwound)
+
+    assert run_quietly(main()) == []
 
 
 @pytest.mark.slow

@@ -40,6 +40,8 @@ class Process:
         """The end of the latest fault that could keep it from renewing a lease."""
         self.held: list[Callable[[], object]] = []
         self._loop, self._skew_seconds = loop, skew_seconds
+        self._tasks: list[asyncio.Task[Any]] = []
+        """Or the garbage collector would unwind those that can never resume, at any moment."""
         self._fuse: tuple[int, Callable[[Process], None]] | None = None
 
     def clock(self) -> float:
@@ -48,7 +50,9 @@ class Process:
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         context = Context()
         context.run(_OWNER.set, self)
-        return self._loop.create_task(work, context=context)
+        task = self._loop.create_task(work, context=context)
+        self._tasks.append(task)
+        return task
 
     def after_steps(self, steps: int, strike: "Callable[[Process], None]") -> None:
         self._fuse = steps, strike
