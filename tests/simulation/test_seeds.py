@@ -26,7 +26,7 @@ def test_a_few_seeds_pass_and_replay_exactly():
     assert len({verdict.fingerprint for verdict in verdicts}) == 3
 
 
-@pytest.mark.parametrize("seed", [48, 746, 1485, 2149, 2258, 2956, 8259])
+@pytest.mark.parametrize("seed", [48, 746, 1485, 2149, 2258, 2956, 4692, 8259])
 def test_seeds_that_meet_a_rare_race_pass(seed):
     assert run_seed(seed).violations == []
 

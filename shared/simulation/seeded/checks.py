@@ -130,8 +130,6 @@ class LaneCheck:
         gone = len(self._log) - len(self._services.hubs[self._hub].events[self._lane.partition])
         for event, sent in self._log:
             letter = self._letters.get(event.sequence_number, {})
-            # A call of unknown outcome is not repeated once its event has expired.
-            may_land_late = known_only or (expired and event.sequence_number < gone)
             if strict and letter.get("state") == "discarded" and not known_only:
                 name = f"the discard of event {event.sequence_number}"
                 yield event.key, name, (letter["changed_at"] - EPOCH,)
@@ -144,10 +142,14 @@ class LaneCheck:
                 seen.add(name)
                 if is_repeat or gave_up_place or (expired and repeats[name] > 1):
                     continue
+                calls = self._landed.get(name, ())
+                in_doubt = calls and all(call.outcome_unknown for call in calls)
+                if in_doubt and expired and event.sequence_number < gone:
+                    continue  # It expired before the call could be repeated, which may land late.
                 moments = [
                     (call.landed_at or 0.0, call.serial, call.names.index(name))
-                    for call in self._landed.get(name, ())
-                    if not (may_land_late and call.outcome_unknown)
+                    for call in calls
+                    if not (known_only and call.outcome_unknown)
                 ]
                 if moments:
                     yield event.key, name, min(moments)
