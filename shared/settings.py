@@ -5,7 +5,7 @@ A field `x_seconds` is the setting `HOMEWATCH_X_SECONDS`.
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
@@ -140,6 +140,18 @@ def tuned(policy: Policy, environ: Mapping[str, str], consumer: str) -> Policy:
             "the trigger shuts other readers out of its consumer group"
         )
     return result
+
+
+def unclaimed(
+    environ: Mapping[str, str], consumers: Iterable[str], hubs: Iterable[str]
+) -> list[str]:
+    """The settings for a consumer or a hub that is not among these."""
+    known = {*_names(Settings, PREFIX), *_names(_Tuning, PREFIX)}
+    known.update(name for each in consumers for name in _names(_ConsumerSettings, prefix_of(each)))
+    known.update(name for each in hubs for name in _names(HubSettings, prefix_of(each)))
+    endings = (*_names(_ConsumerSettings, "_"), *_names(HubSettings, "_"))
+    given = (name for name, value in environ.items() if name.startswith(PREFIX) and value.strip())
+    return sorted(name for name in given if name.endswith(endings) and name not in known)
 
 
 def prefix_of(name: str) -> str:

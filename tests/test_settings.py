@@ -5,7 +5,7 @@ import pytest
 
 from shared import settings
 from shared.consumer import Consumer, Exponential, Fixed
-from shared.settings import SettingError, read_hub_settings, read_settings, tuned
+from shared.settings import SettingError, read_hub_settings, read_settings, tuned, unclaimed
 
 POLICY = Consumer("orders", hub="orders", retry=Exponential(attempts=7)).policy
 
@@ -63,3 +63,10 @@ def test_the_manual_lists_exactly_the_settings_that_exist():
     listed = re.findall(r"^\| `HOMEWATCH_(?:<\w+>_)?(\w+)` \|", manual, re.MULTILINE)
     kinds = settings.Settings, settings.HubSettings, settings._ConsumerSettings
     assert sorted(listed) == sorted(f.upper() for kind in kinds for f in kind.__struct_fields__)
+
+
+def test_a_setting_for_a_consumer_or_hub_that_is_not_there_is_found():
+    used = ["HOMEWATCH_AGGREGATES_CONCURRENCY", "HOMEWATCH_DEAD_LETTERS_HUB", "HOMEWATCH_RETRY"]
+    unused = ["HOMEWATCH_AGGREGATOR_CONCURRENCY", "HOMEWATCH_TELEMTRY_HUB_CONNECTION"]
+    environ = dict.fromkeys([*used, *unused, "HOMEWATCH_MY_OWN", "RESOURCE_GROUP"], "x")
+    assert unclaimed(environ, ["aggregates"], ["telemetry", "dead-letters"]) == unused

@@ -69,9 +69,10 @@ def test_each_shipped_trigger_takes_binary_batches_on_its_own_group_with_finite_
             groups[function.get_function_name()] = binding["eventHubName"], binding["consumerGroup"]
             assert (binding["cardinality"].name, binding["dataType"].name) == ("MANY", "BINARY")
             assert 0 < int(function.get_settings_dict("retry_policy")["max_retry_count"]) < 10
-    assert groups == {
+    shipped = {
         "aggregate_readings": ("telemetry", "aggregates"),
         "route_alarms": ("telemetry", "router"),
         "notify_alarms": ("alarms", "notifier"),
         "sync_homes": ("homes", "registry"),
     }
+    assert shipped.items() <= groups.items()

@@ -16,7 +16,7 @@ from shared.consumer.policy import Exponential, Policy
 from shared.embedded.app import LoadedApp
 from shared.embedded.functions import EVENT_HUB, TIMER, AppFunction
 from shared.embedded.triggers import consumer_of
-from shared.settings import prefix_of
+from shared.settings import prefix_of, unclaimed
 
 SAFE_BUNDLE = (4, 28)
 
@@ -56,6 +56,10 @@ def check_app(loaded: LoadedApp) -> Iterator[Finding]:
     for name in homewatch.runtime.consumers:
         yield from _consumer_retry(name, homewatch.runtime.policy(name), host)
     yield from _shared_groups(loaded, triggers)
+    for name in unclaimed(homewatch.environ, homewatch.runtime.consumers, homewatch.hubs):
+        names = ", ".join([*homewatch.runtime.consumers, *homewatch.hubs])
+        text = f"It has no effect, since it names no consumer or hub of this app: {names}."
+        yield Finding(name, text, "warning")
     if homewatch.runtime.consumers:
         yield from _upkeep(enabled)
 

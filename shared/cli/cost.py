@@ -44,12 +44,13 @@ def command(
         rows.append((title, "", "", "", _dollars(found.usd(group))))
         for line in found.lines:
             if line.group == group and PRICES[line.unit]:
-                each = f"{PRICES[line.unit] * 1e6:,g}"
+                price = PRICES[line.unit]
+                each = f"{price:g} each" if price > 0.001 else f"{price * 1e6:g} a million"
                 rows.append(
                     (f"  {line.item}", round(line.quantity), line.unit, each, _dollars(line.usd))
                 )
     rows.append(("Total", "", "", "", _dollars(total)))
-    result = table("", "Quantity", "Unit", "$ a million", "$ a month", rows=rows)
+    result = table("", "Quantity", "Unit", "Price, $", "$ a month", rows=rows)
     result.columns[3].justify = result.columns[4].justify = "right"
     out.print(result)
     out.print(

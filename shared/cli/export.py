@@ -56,12 +56,15 @@ def command(
     if as_json and format not in (None, Format.JSONL):
         fail(f"--json means --format jsonl, and cannot go with --format {format}", code=2)
     out = None if str(out) == "-" else out
-    named = {f".{kind}": kind for kind in Format}.get(out.suffix.lower() if out else "")
+    suffix = out.suffix.lower() if out else ""
+    if suffix in (".xlsx", ".xls", ".ods", ".json") and not (format or as_json):
+        fail(f"export cannot write {suffix}: name the file .csv, .jsonl or .parquet", code=2)
+    named = {f".{kind}": kind for kind in Format}.get(suffix)
     format = Format.JSONL if as_json else format or named or Format.CSV
     if format is Format.PARQUET and out is None and sys.stdout.isatty():
         fail("Parquet is not text: pass --out FILE, or redirect the output", code=2)
     start = None if since is None else common.parse_time(since)
-    loaded = common.open_app()
+    loaded = common.open_homes()
     chunks = loaded.homewatch.homes.archive.hourly(home, start)
     with _target(out) as target:
         rows = common.run(_export(chunks, format, target), closing=loaded)

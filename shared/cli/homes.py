@@ -19,7 +19,7 @@ from shared.cli.common import (
     err,
     fail,
     iso,
-    open_app,
+    open_homes,
     out,
     print_json,
     printable,
@@ -68,7 +68,7 @@ def put(
     except InputError as error:
         fail(f"{'stdin' if str(file) == '-' else file}: {error}. No home was changed")
     _warn_of_the_future(records)
-    loaded = open_app()
+    loaded = open_homes()
     written = run(loaded.homewatch.homes.directory.put(records), closing=loaded)
     if json:
         for home_id, home in written.items():
@@ -82,7 +82,7 @@ def put(
 @group.command()
 def delete(home_id: HomeArgument, json: JsonOption = False) -> None:
     """Delete a home, which ends its links. Its readings are kept."""
-    loaded = open_app()
+    loaded = open_homes()
     directory = loaded.homewatch.homes.directory
 
     async def work() -> bool:
@@ -103,7 +103,7 @@ def delete(home_id: HomeArgument, json: JsonOption = False) -> None:
 @group.command("list")
 def list_homes(json: JsonOption = False) -> None:
     """List the homes by id. What --json prints can be given to put."""
-    loaded = open_app()
+    loaded = open_homes()
     homes: dict[str, Home] = run(loaded.homewatch.homes.directory.latest(), closing=loaded)
     if json:
         for home in homes.values():
@@ -122,7 +122,7 @@ def list_homes(json: JsonOption = False) -> None:
 @group.command()
 def link(home_id: HomeArgument, json: JsonOption = False) -> None:
     """Print the link to a home's page. Whoever has it can see the home until it expires."""
-    loaded = open_app()
+    loaded = open_homes()
     homes = loaded.homewatch.homes
     home = run(homes.directory.latest([home_id]), closing=loaded).get(home_id)
     if home is None:

@@ -26,7 +26,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Show one home as it is now: its mode, and each sensor's latest reading."""
-    loaded = common.open_app()
+    loaded = common.open_homes()
     now = time.time()
     home, history = common.run(_read(loaded.homewatch, home_id, now), closing=loaded)
     if home is None and not history.sensors:

@@ -247,5 +247,5 @@ def _value(given: Any) -> float:
 
 
 def _shown(given: object) -> str:
-    text = ascii(given)
+    text = repr(given)
     return text if len(text) <= 60 else f"{text[:57]}..."

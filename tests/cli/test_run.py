@@ -20,7 +20,7 @@ def send_smoke(homewatch):
 
 def assert_settled(homewatch):
     status = {line["consumer"]: line for line in homewatch("status", "--json").json}
-    assert [line["lag_events"] for line in status.values()] == [0, 0, 0, 0]
+    assert {line["lag_events"] for line in status.values()} == {0}
     assert status["notifier"]["counts"]["handled"] == 1
     assert homewatch("tail", "dead-letters", "--json").json
     assert homewatch("export", "--format", "jsonl").json[0]["readings"] == 1

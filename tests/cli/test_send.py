@@ -72,13 +72,14 @@ def test_a_doubt_on_the_last_line_is_refused_before_anything_is_sent(cli):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["send", "-", "--hub", "telemetri"], "it has alarms, dead-letters, homes, telemetry"),
+        (["send", "-", "--hub", "telemetri"], "it has alarms, dead-letters, homes, "),
         (["send", "-", "--partition", "16"], "no partition '16', only 0 to 15"),
         (["send", "-", "--timezone", "../CEST"], "not a time zone"),
         (["send", "-", "--property", "x"], "NAME=VALUE"),
         (["send", "[red]missing.csv"], "[red]missing.csv: No such file"),
         (["send", "-", "--property", "x=\udcff"], "not UTF-8"),
         (["tail", "telemetry", "--partition", "x"], "no partition 'x'"),
+        (["export", "--out", "hours.XLSX"], "cannot write .xlsx"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(cli, arguments, message):

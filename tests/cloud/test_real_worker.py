@@ -25,9 +25,9 @@ FAST, STOCK = "shared.cloud.fast_binding", "azure.functions._eventhub"
 @pytest.fixture(scope="module")
 def deployed(tmp_path_factory):
     folder = copy_deployable_files(tmp_path_factory.mktemp("deployed") / "wwwroot")
-    assert {path.name for path in folder.iterdir()} == {
-        *("function_app.py", "host.json", "requirements.txt", "shared")
-    }
+    names = {path.name for path in folder.iterdir()}  # A user's own files are among them.
+    assert {"function_app.py", "host.json", "requirements.txt", "shared"} <= names
+    assert not names & {"tests", "docs", "infra", "local.settings.json", ".homewatch", ".venv"}
     assert not (folder / "shared" / "embedded").exists()
     return folder
 

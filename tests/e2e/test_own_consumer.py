@@ -54,3 +54,6 @@ def test_every_command_serves_a_new_consumer(cli, homes):
     assert counts == {"handled": 3, "duplicate": 1, "dead_lettered": 1}
     assert ("aggregates" in found) == (homes == "kept")
     cli.process("check")
+    for command in ("show", "h"), ("export",), ("homes", "list"), ("homes", "link", "h"):
+        if homes == "dropped":
+            assert "this app has no homes" in cli.process(*command, code=2).stderr
